@@ -1,0 +1,139 @@
+//! Descriptions, for people, of what a provider did or would do.
+
+use std::fmt;
+
+/// Whether a call may write to the cloud.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Make the changes, and report those that were made.
+    Apply,
+    /// Write nothing, and report the changes that [`Mode::Apply`] would make.
+    DryRun,
+}
+
+/// What happens to a resource.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Action {
+    /// It is made.
+    Create,
+    /// It is changed in place.
+    Update,
+    /// It is removed.
+    Delete,
+}
+
+/// How a change shows to the clients of a Service.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Impact {
+    /// It does not.
+    None,
+    /// Some traffic that gets through today will not.
+    InterruptsTraffic,
+    /// The Service gets another address or loses its own.
+    ChangesAddress,
+}
+
+/// One value that differs.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct FieldChange {
+    /// The cloud's name for the field.
+    pub name: String,
+    /// The value before; empty if there was none.
+    pub old: String,
+    /// The value after; empty if there is none.
+    pub new: String,
+}
+
+/// One change to one cloud resource. Nothing is ever applied from this description.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Change {
+    /// What happens.
+    pub action: Action,
+    /// The kind of resource in plain words, such as `target group`.
+    pub kind: String,
+    /// The resource's name, or its id if it has none.
+    pub name: String,
+    /// The values that differ.
+    pub fields: Vec<FieldChange>,
+    /// How it shows to clients.
+    pub impact: Impact,
+}
+
+impl Change {
+    /// A change without fields or impact.
+    pub fn new(action: Action, kind: impl Into<String>, name: impl Into<String>) -> Self {
+        let (kind, name) = (kind.into(), name.into());
+        Self { action, kind, name, fields: Vec::new(), impact: Impact::None }
+    }
+
+    /// Adds a field, unless its two values read the same.
+    #[must_use]
+    pub fn field(mut self, name: &str, old: impl fmt::Display, new: impl fmt::Display) -> Self {
+        let (old, new) = (old.to_string(), new.to_string());
+        if old != new {
+            self.fields.push(FieldChange { name: name.to_owned(), old, new });
+        }
+        self
+    }
+
+    /// Sets the impact.
+    #[must_use]
+    pub fn impact(mut self, impact: Impact) -> Self {
+        self.impact = impact;
+        self
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Create => "create",
+            Self::Update => "update",
+            Self::Delete => "delete",
+        })
+    }
+}
+
+impl fmt::Display for FieldChange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, old, new } = self;
+        match (old.is_empty(), new.is_empty()) {
+            (true, _) => write!(f, "{name}: {new}"),
+            (_, true) => write!(f, "{name}: {old} -> (none)"),
+            _ => write!(f, "{name}: {old} -> {new}"),
+        }
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.action, self.kind, self.name)?;
+        if !self.fields.is_empty() {
+            let fields: Vec<_> = self.fields.iter().map(ToString::to_string).collect();
+            write!(f, " ({})", fields.join("; "))?;
+        }
+        Ok(())
+    }
+}
+
+/// Something that the user should know, though the work went on. It becomes a Warning event.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct Warning {
+    /// The event's reason, in `UpperCamelCase`.
+    pub reason: &'static str,
+    /// What is wrong and what to do.
+    pub message: String,
+}
+
+impl Warning {
+    /// A warning with the given event reason.
+    pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+}

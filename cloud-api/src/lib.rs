@@ -1,0 +1,48 @@
+//! The traits that a cloud implements to work with cloud-controller.
+//!
+//! This crate holds traits and plain values only: no SDK, no Kubernetes client and no I/O.
+//! Start at [`ProviderFactory`], which makes a [`CloudProvider`], whose capabilities are all
+//! optional. A small cloud can implement [`SimpleLoadBalancers`] in place of [`LoadBalancers`].
+//!
+//! Structs are `#[non_exhaustive]`: make one with its constructor, then set its public fields.
+//!
+//! # Guarantees of every trait
+//!
+//! - **No state but the cluster's and the cloud's.** Any future or stream may be dropped at any
+//!   point, and the process may die. The next call finishes the work.
+//! - **No change, no write.** A call that finds the cloud as wanted writes nothing.
+//! - **Only what is ours.** Other people's resources, and their parts of a shared one, stay.
+//! - **"Gone" is an answer** from a fresh read, never inferred from an error or a cache.
+
+mod annotation;
+mod change;
+mod cluster;
+mod error;
+mod instance_tags;
+mod instances;
+mod load_balancers;
+mod metric;
+mod node;
+mod one_by_one;
+mod provider;
+mod routes;
+mod service;
+mod setup;
+
+pub use annotation::{Annotations, Setting};
+pub use change::{Action, Change, FieldChange, Impact, Mode, Warning};
+pub use cluster::{Cluster, Live};
+pub use error::{Error, ErrorKind, Result};
+pub use instance_tags::{InstanceTags, Tags};
+pub use instances::{Instance, Instances, Lookup, Purpose};
+pub use load_balancers::{Batch, LoadBalancers, Report, Scope, State};
+pub use metric::{Metric, MetricKind, Metrics};
+pub use node::{Address, AddressKind, Node};
+pub use one_by_one::{OneByOne, SimpleLoadBalancers};
+pub use provider::{CloudProvider, ProviderFactory, Reference};
+pub use routes::{RouteReport, RouteRequest, Routes};
+pub use service::{Affinity, Ingress, IpFamily, Port, Protocol, Service, TrafficPolicy, Uid, Want};
+pub use setup::{ConfigFile, Setup};
+
+/// Re-exported so that an implementation needs no matching dependency of its own.
+pub use {async_trait::async_trait, futures::stream::BoxStream, ipnet::IpNet};

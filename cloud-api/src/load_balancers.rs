@@ -1,0 +1,101 @@
+//! Load balancers for Services.
+
+use std::time::Duration;
+
+use futures::stream::BoxStream;
+
+use crate::{Change, Error, Ingress, Live, Mode, Result, Uid, Warning};
+
+/// Settles the load balancers of many Services at once, and answers for each as it finishes.
+///
+/// # Guarantees
+///
+/// - Each due Service gets exactly one [`Report`]. A bad or slow one holds up no other beyond
+///   one shared write.
+/// - A Service that is not due keeps the entries that it has in a shared resource.
+/// - An invalid Service gets an [`Invalid`](crate::ErrorKind::Invalid) error. Its load balancer
+///   keeps its settings, its members still follow the Nodes, and it can still be deleted.
+/// - [`State::Gone`] means that nothing of the Service is left, even if the load balancer itself
+///   had vanished before or was never finished.
+/// - A cluster without Nodes leaves members as they are: see [`crate::Cluster::backends`].
+///
+/// # Assumptions
+///
+/// Calls may overlap, but never on the same Service. A due Service stays listed in the cluster
+/// until its report is out. The caller keeps polling the stream or drops it; dropping it starts
+/// no further write for its Services.
+pub trait LoadBalancers: Send + Sync {
+    /// Brings the cloud in line with what the due Services want.
+    fn sync(&self, batch: Batch) -> BoxStream<'_, (Uid, Report)>;
+}
+
+/// How much of a load balancer is due.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Scope {
+    /// All of it.
+    Everything,
+    /// Only the Nodes changed: settle the members and the rules that admit traffic to them. A
+    /// load balancer that does not exist is not created. The caller looks only at whether the
+    /// state is an error, so [`State::Ready`] may repeat what the Service's status says.
+    Members,
+}
+
+/// The work of one call to [`LoadBalancers::sync`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Batch {
+    /// The Services to settle.
+    pub due: Vec<Uid>,
+    /// Where to read them, and the Nodes.
+    pub cluster: Live,
+    /// Whether to write.
+    pub mode: Mode,
+    /// How much to settle.
+    pub scope: Scope,
+}
+
+impl Batch {
+    /// A batch that applies everything.
+    pub fn new(due: Vec<Uid>, cluster: Live) -> Self {
+        Self { due, cluster, mode: Mode::Apply, scope: Scope::Everything }
+    }
+}
+
+/// Where a Service's load balancer stands.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum State {
+    /// It is as wanted, at these addresses. In a dry run they are those that it has now, if any.
+    Ready(Vec<Ingress>),
+    /// The cloud needs time, and nothing is wrong. Ask again after this long.
+    Pending(Duration),
+    /// The Service is wanted absent, and nothing of it is left.
+    Gone,
+    /// Another controller serves this Service. Its status must be left alone.
+    Elsewhere,
+}
+
+/// The answer for one Service.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// Where it stands, or why it could not be settled.
+    pub state: Result<State>,
+    /// What was changed, or would be in a dry run. Empty if the cloud was as wanted.
+    pub changes: Vec<Change>,
+    /// What the user should know.
+    pub warnings: Vec<Warning>,
+}
+
+impl Report {
+    /// A report without changes or warnings.
+    pub fn new(state: Result<State>) -> Self {
+        Self { state, changes: Vec::new(), warnings: Vec::new() }
+    }
+
+    /// The answer for a due Service that the cluster does not list.
+    pub fn unlisted(uid: &Uid) -> Self {
+        Self::new(Err(Error::transient(format!("no Service with UID {uid} is listed"))))
+    }
+}

@@ -1,0 +1,76 @@
+//! A cloud, and how to connect to it.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{
+    Error, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes, Setting, Setup,
+};
+
+/// A connected cloud. Each capability is optional; a controller whose capability is missing does
+/// not run.
+pub trait CloudProvider: Send + Sync {
+    /// Load balancers for Services.
+    fn load_balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
+        None
+    }
+
+    /// The machines behind Nodes.
+    fn instances(&self) -> Option<Arc<dyn Instances>> {
+        None
+    }
+
+    /// Tags on those machines.
+    fn instance_tags(&self) -> Option<Arc<dyn InstanceTags>> {
+        None
+    }
+
+    /// Routes to the Nodes' pod ranges.
+    fn routes(&self) -> Option<Arc<dyn Routes>> {
+        None
+    }
+}
+
+/// One value of `--cloud-provider`.
+#[async_trait]
+pub trait ProviderFactory: Send + Sync {
+    /// The value of `--cloud-provider` that selects this cloud.
+    fn name(&self) -> &'static str;
+
+    /// Checks the config and connects. It writes nothing to the cloud.
+    ///
+    /// # Errors
+    ///
+    /// A bad config is reported before any call to the cloud, with its origin, place and key.
+    async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>>;
+
+    /// Describes the machine that this process runs on from its metadata service, with no
+    /// credentials and no config. The node manager initialises its own Node with this.
+    async fn local_instance(&self, _setup: &Setup, _node_name: &str) -> Result<Instance> {
+        Err(Error::invalid(format!("{} has no node manager", self.name())))
+    }
+
+    /// The tables from which the reference pages are made.
+    fn reference(&self) -> Reference {
+        Reference::default()
+    }
+
+    /// Whether the controller should assign pod ranges under `--allocate-node-cidrs`. Most
+    /// clouds leave that to kube-controller-manager, and the two must not both do it.
+    fn allocates_pod_ranges(&self) -> bool {
+        false
+    }
+}
+
+/// What a provider reads and measures.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Reference {
+    /// The keys of its cloud config.
+    pub config: Vec<Setting>,
+    /// Its Service annotations.
+    pub annotations: Vec<Setting>,
+    /// Its metrics.
+    pub metrics: Vec<Metric>,
+}

@@ -1,0 +1,1 @@
+//! A Kubernetes cloud controller manager for AWS, Azure and any cloud that implements cloud-api.

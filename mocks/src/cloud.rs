@@ -1,0 +1,94 @@
+//! What the tests and the demo can ask of any fake cloud.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::tap::Tap;
+
+/// The `--cluster-name` of every test, and the cluster ID on AWS.
+pub const CLUSTER: &str = "prod";
+
+/// An instance in a fake cloud, with what its Node should end up saying.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Machine {
+    /// The name that its kubelet would register.
+    pub node_name: String,
+    /// Its providerID.
+    pub provider_id: String,
+    /// Its primary private IPv4 address.
+    pub ip: String,
+    /// Its zone label.
+    pub zone: String,
+    /// Its region label.
+    pub region: String,
+    /// Its instance type label.
+    pub instance_type: String,
+}
+
+/// One port of a load balancer, as a client would find it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Listener {
+    /// The node names of the machines that are registered behind it.
+    pub members: BTreeSet<String>,
+    /// Those of the members that the firewalls let its traffic reach.
+    pub reachable: BTreeSet<String>,
+    /// The ranges that the firewalls let in; the whole internet is `0.0.0.0/0`.
+    pub sources: BTreeSet<String>,
+}
+
+/// What a cloud holds for one Service.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Balancer {
+    /// Its DNS name or its first IP address.
+    pub address: String,
+    /// Whether it is reached from inside the network only.
+    pub internal: bool,
+    /// Its listeners, by port.
+    pub listeners: BTreeMap<u16, Listener>,
+}
+
+/// A fake cloud that is ready for the cluster [`CLUSTER`]: a network, subnets in three zones, a
+/// node firewall and a route table, and no instance yet.
+pub trait MockCloud: Send + Sync + 'static {
+    /// The value of `--cloud-provider`.
+    fn provider(&self) -> &'static str;
+
+    /// The text of a cloud config that leads to this fake.
+    fn cloud_config(&self) -> String;
+
+    /// The environment that a controller needs: made-up credentials, no real metadata service.
+    fn env(&self) -> Vec<(String, String)>;
+
+    /// Its traffic.
+    fn tap(&self) -> &Tap;
+
+    /// Starts one more instance of the cluster. Zones take turns.
+    fn launch(&self) -> Machine;
+
+    /// Stops the instance, or starts it again.
+    fn set_stopped(&self, machine: &Machine, stopped: bool);
+
+    /// Ends the instance for good.
+    fn terminate(&self, machine: &Machine);
+
+    /// A well-formed providerID in another region or subscription.
+    fn foreign_provider_id(&self) -> String;
+
+    /// The instance's tags.
+    fn instance_tags(&self, machine: &Machine) -> BTreeMap<String, String>;
+
+    /// The annotation, with its value, that makes a load balancer internal.
+    fn internal_annotation(&self) -> (&'static str, &'static str);
+
+    /// The load balancer of the Service with this UID, if there is one.
+    fn balancer(&self, uid: &str) -> Option<Balancer>;
+
+    /// The cluster's routes to machines: the node name by destination. A route whose machine is
+    /// gone has an empty name.
+    fn routes(&self) -> BTreeMap<String, String>;
+
+    /// One line for each resource, rule or membership that exists for the sake of any Service.
+    fn leftovers(&self) -> Vec<String>;
+
+    /// The load balancers and their companions as short indented text, for people.
+    fn describe(&self) -> String;
+}

@@ -1,0 +1,17 @@
+//! Stateful fakes of AWS and Azure, a real test cluster, and the demo.
+//!
+//! Nothing here shares code with the providers, so that it cannot share their mistakes, and
+//! nothing here is linked into the product. Everything listens on loopback only.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "this is test support: a broken set-up must fail the test at once"
+)]
+
+pub mod aws;
+pub mod azure;
+pub mod cloud;
+pub mod tap;
+pub mod wire;
