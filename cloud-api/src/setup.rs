@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Metrics;
+use crate::{Fence, Metrics};
 
 /// A cloud config, from a file or a Secret. Its `Debug` form leaves the text out.
 #[derive(Clone, PartialEq, Eq)]
@@ -41,16 +41,19 @@ pub struct Setup {
     pub env: BTreeMap<String, String>,
     /// Where measurements go.
     pub metrics: Arc<dyn Metrics>,
+    /// To be checked before each write.
+    pub fence: Fence,
 }
 
 impl Setup {
-    /// A setup with no config, an empty environment and no metrics.
+    /// A setup with no config, an empty environment, no metrics and an open fence.
     pub fn new(cluster_name: impl Into<String>) -> Self {
         Self {
             cluster_name: cluster_name.into(),
             config: None,
             env: BTreeMap::new(),
             metrics: Arc::new(()),
+            fence: Fence::default(),
         }
     }
 

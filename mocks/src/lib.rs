@@ -13,5 +13,10 @@
 pub mod aws;
 pub mod azure;
 pub mod cloud;
+pub mod cluster;
+pub mod process;
+pub mod programs;
+pub mod rbac;
 pub mod tap;
 pub mod wire;
+pub mod world;

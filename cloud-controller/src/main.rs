@@ -1,0 +1,3 @@
+//! The cloud-controller binary.
+
+fn main() {}

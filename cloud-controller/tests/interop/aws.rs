@@ -1,0 +1,1 @@
+//! moto, and the hand-over from and to the Go provider for AWS.

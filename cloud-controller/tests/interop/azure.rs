@@ -1,0 +1,1 @@
+//! The hand-over from and to the Go provider for Azure.
