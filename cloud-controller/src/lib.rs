@@ -1,1 +1,31 @@
-//! A Kubernetes cloud controller manager for AWS, Azure and any cloud that implements cloud-api.
+//! A Kubernetes cloud controller manager for any cloud that implements [`cloud_api`].
+//!
+//! The whole program, flags and all, is [`Program`]:
+//!
+//! ```no_run
+//! # async fn example(my_cloud: impl cloud_api::ProviderFactory + 'static) -> std::process::ExitCode {
+//! use cloud_controller::{Program, cancel_on_signal};
+//!
+//! Program::new().provider(my_cloud).run(std::env::args_os(), cancel_on_signal()).await
+//! # }
+//! ```
+
+mod cli;
+mod cloud_config;
+mod controllers;
+mod election;
+mod health;
+mod kubernetes;
+mod logging;
+mod manager;
+mod metrics;
+mod node_manager;
+mod program;
+mod queue;
+mod rate_limit;
+mod reference;
+mod serving;
+
+pub use cloud_api;
+pub use program::{Program, cancel_on_signal};
+pub use tokio_util::sync::CancellationToken;

@@ -1,3 +1,9 @@
-//! The cloud-controller binary.
+//! The cloud-controller binary: the only place that names a provider.
 
-fn main() {}
+use cloud_controller::{Program, cancel_on_signal};
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> std::process::ExitCode {
+    let program = Program::new();
+    program.run(std::env::args_os(), cancel_on_signal()).await
+}

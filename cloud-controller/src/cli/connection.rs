@@ -1,0 +1,64 @@
+//! The flags that every command has: which cloud, which cluster, and how to log.
+
+use clap::{Args, ValueEnum};
+
+#[derive(Debug, Args)]
+pub(crate) struct CloudFlags {
+    /// The cloud to work with (required)
+    #[arg(long, value_name = "NAME")]
+    pub cloud_provider: Option<String>,
+    /// The provider's config file
+    #[arg(long, value_name = "FILE")]
+    pub cloud_config: Option<String>,
+    /// The cluster's name, as it appears in the names of cloud resources
+    #[arg(long, value_name = "NAME", default_value = "kubernetes")]
+    pub cluster_name: String,
+
+    /// Restart the controllers when the cloud config changes. Without --cloud-config, read it
+    /// from a Secret
+    #[arg(long, default_value = "false", help_heading = "Config from a Secret")]
+    pub enable_dynamic_reloading: bool,
+    /// The Secret that holds the cloud config; `<provider>-cloud-provider` if not given
+    #[arg(long, value_name = "NAME", help_heading = "Config from a Secret")]
+    pub cloud_config_secret_name: Option<String>,
+    /// That Secret's namespace
+    #[arg(long, value_name = "NAME", default_value = "kube-system")]
+    #[arg(help_heading = "Config from a Secret")]
+    pub cloud_config_secret_namespace: String,
+    /// The key of the cloud config in that Secret
+    #[arg(long, value_name = "KEY", default_value = "cloud-config")]
+    #[arg(help_heading = "Config from a Secret")]
+    pub cloud_config_key: String,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct KubeFlags {
+    /// How to reach the API server; the Pod's own service account if not given
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<String>,
+    /// The API server's address, in place of the one in the kubeconfig
+    #[arg(long, value_name = "URL", help_heading = "API server")]
+    pub master: Option<String>,
+    /// Requests a second that each controller may send; negative for no limit
+    #[arg(long, value_name = "N", default_value_t = 20.0, help_heading = "API server")]
+    pub kube_api_qps: f64,
+    /// Requests that each controller may send at once
+    #[arg(long, value_name = "N", default_value_t = 30, help_heading = "API server")]
+    pub kube_api_burst: u32,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct LogFlags {
+    /// How much to log: 4 adds detail, 6 adds all
+    #[arg(short, long, value_name = "LEVEL", default_value_t = 0)]
+    pub v: u32,
+    /// The form of the log
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub logging_format: LogFormat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub(crate) enum LogFormat {
+    Text,
+    Json,
+}

@@ -1,0 +1,65 @@
+//! The command line, in the syntax of the Go programs that this one replaces.
+
+mod connection;
+mod go_syntax;
+pub(crate) mod legacy;
+mod manager;
+mod node_manager;
+mod selection;
+mod serving;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+
+pub(crate) use self::connection::{CloudFlags, KubeFlags, LogFlags, LogFormat};
+pub(crate) use self::go_syntax::{boolean, given};
+pub(crate) use self::manager::{DriftPolicy, ElectionFlags, ManagerFlags};
+pub(crate) use self::node_manager::NodeManagerFlags;
+pub(crate) use self::selection::Controller;
+pub(crate) use self::serving::ServingFlags;
+use crate::reference::Page;
+
+/// Gives Services their load balancers and Nodes their identity in a cloud.
+///
+/// Without a command it is the cloud controller manager.
+#[derive(Debug, Parser)]
+#[command(name = "cloud-controller", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    manager: Box<ManagerFlags>,
+}
+
+/// What the program was asked to do.
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    #[command(skip)]
+    Manager(Box<ManagerFlags>),
+    /// Initialise this machine's own Node, as cloud-node-manager does
+    NodeManager(Box<NodeManagerFlags>),
+    /// Print a reference page of the manual
+    #[command(hide = true)]
+    Reference { page: Page },
+}
+
+/// The definition of every command and flag.
+pub(crate) fn definition() -> clap::Command {
+    go_syntax::adopt(Cli::command())
+}
+
+/// Reads the arguments. Under the name `cloud-node-manager` the program is that command.
+pub(crate) fn parse(args: impl Iterator<Item = OsString>) -> Result<Command, clap::Error> {
+    let mut args: Vec<_> = args.map(go_syntax::normalise).collect();
+    let name = args.first().and_then(|path| Path::new(path).file_name());
+    if name.is_some_and(|name| name == "cloud-node-manager") {
+        args.insert(1, "node-manager".into());
+    }
+    let cli = Cli::from_arg_matches(&definition().try_get_matches_from(args)?)?;
+    Ok(cli.command.unwrap_or(Command::Manager(cli.manager)))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,114 @@
+//! Where the cloud config comes from, and connecting to the cloud with it.
+
+use std::io::Read;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use cloud_api::{CloudProvider, ConfigFile, Error, ProviderFactory, Setup};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+
+use crate::cli::{CloudFlags, given};
+use crate::kubernetes::{Connector, explain};
+use crate::logging::Failures;
+
+/// The most that a config may hold, which is also the most that a Secret can.
+const MAX_BYTES: u64 = 1 << 20;
+const RELOAD_PERIOD: Duration = Duration::from_secs(5);
+
+/// A file, a key of a Secret, or nothing.
+pub(crate) enum Source {
+    None,
+    File(String),
+    Secret { api: Box<Api<Secret>>, origin: String, name: String, key: String },
+}
+
+impl Source {
+    /// The file if there is one, else the Secret if the flags ask for it.
+    pub async fn new(
+        flags: &CloudFlags,
+        provider: &str,
+        connector: impl AsyncFnOnce() -> Result<Connector>,
+    ) -> Result<Self> {
+        if let Some(path) = given(&flags.cloud_config) {
+            return Ok(Self::File(path.to_owned()));
+        }
+        let name = match given(&flags.cloud_config_secret_name) {
+            Some(name) => name.to_owned(),
+            None if flags.enable_dynamic_reloading => format!("{provider}-cloud-provider"),
+            None => return Ok(Self::None),
+        };
+        let (namespace, key) = (&flags.cloud_config_secret_namespace, &flags.cloud_config_key);
+        Ok(Self::Secret {
+            api: Box::new(Api::namespaced(connector().await?.client(), namespace)),
+            origin: format!("Secret {namespace}/{name}, key {key}"),
+            name,
+            key: key.clone(),
+        })
+    }
+
+    pub async fn read(&self) -> Result<Option<ConfigFile>> {
+        match self {
+            Self::None => Ok(None),
+            Self::File(path) => {
+                let file = std::fs::File::open(path).map_err(anyhow::Error::from);
+                let config = file.and_then(|file| decode(path, file));
+                config.map(Some).with_context(|| format!("cannot read the cloud config {path}"))
+            }
+            Self::Secret { api, origin, name, key } => {
+                let read = async {
+                    let mut data = api.get(name).await.map_err(explain)?.data.unwrap_or_default();
+                    decode(origin, &data.remove(key).context("there is no such key")?.0[..])
+                };
+                read.await.map(Some).with_context(|| format!("cannot read the {origin}"))
+            }
+        }
+    }
+
+    /// Waits until the config differs from that of `setup` and the provider accepts it. One that
+    /// it refuses is logged and changes nothing.
+    pub async fn reconnect(
+        &self,
+        factory: &dyn ProviderFactory,
+        setup: &mut Setup,
+    ) -> Arc<dyn CloudProvider> {
+        let mut failures = Failures::default();
+        loop {
+            tokio::time::sleep(RELOAD_PERIOD).await;
+            let mut next = setup.clone();
+            let connected = match self.read().await {
+                Ok(config) if config == setup.config => continue,
+                Ok(config) => {
+                    next.config = config;
+                    factory.connect(&next).await
+                }
+                Err(error) => Err(Error::transient(format!("{error:#}"))),
+            };
+            match connected {
+                Ok(provider) => {
+                    *setup = next;
+                    return provider;
+                }
+                Err(error) => failures.note((), "keeping the old cloud config", &error),
+            };
+        }
+    }
+}
+
+fn decode(origin: &str, reader: impl Read) -> Result<ConfigFile> {
+    let mut bytes = Vec::new();
+    reader.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is larger than the limit of 1 MiB");
+    Ok(ConfigFile::new(origin, str::from_utf8(&bytes).context("it is not UTF-8 text")?))
+}
+
+/// A setup with the cluster's name and the environment of this process.
+pub(crate) fn setup(flags: &CloudFlags) -> Setup {
+    let mut setup = Setup::new(&flags.cluster_name);
+    let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
+        name.into_string().ok().zip(value.into_string().ok())
+    };
+    setup.env = std::env::vars_os().filter_map(text).collect();
+    setup
+}

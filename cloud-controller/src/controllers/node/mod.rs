@@ -1,0 +1,184 @@
+//! The node controller: initialises new Nodes from their instances, and keeps their addresses.
+
+mod addresses;
+mod labels;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cloud_api::{Error, Instance, Instances, Lookup, Metrics, Purpose, Result};
+use serde_json::{Value, json};
+
+use super::{Context, NODE_PACE, Ticker, Wake, answered, each, next};
+use crate::kubernetes::{NodeView, NodeWriter, UNINITIALIZED};
+use crate::logging::Failures;
+use crate::metrics;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// How often addresses are read.
+    pub refresh_period: Duration,
+    pub beta_labels: bool,
+    /// Whether a new Node is marked `NetworkUnavailable` until it has its routes.
+    pub wait_routes: bool,
+}
+
+struct Controller {
+    context: Context,
+    instances: Arc<dyn Instances>,
+    writer: NodeWriter,
+    options: Options,
+}
+
+pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options: Options) {
+    let writer = NodeWriter::new(context.client.clone());
+    let controller = Controller { context, instances, writer, options };
+    // A refresh of thousands of Nodes must not keep a new one waiting.
+    tokio::join!(controller.initialise_new_nodes(), controller.refresh_periodically());
+}
+
+impl Controller {
+    async fn initialise_new_nodes(&self) {
+        let mut changes = self.context.nodes.subscribe();
+        let mut queue = self.context.queue::<String>("Nodes", NODE_PACE);
+        let mut never = Ticker::new(Duration::ZERO, Duration::ZERO);
+        loop {
+            match next(&mut changes, &mut queue, &mut never).await {
+                Wake::Changed(delta) => match (delta.old, delta.new) {
+                    (old, Some(new)) if new.has_taint(UNINITIALIZED) => {
+                        if old.is_none_or(|old| is_worth_a_try(&old, &new)) {
+                            queue.add(new.name().to_owned());
+                        }
+                    }
+                    (_, Some(view)) | (Some(view), None) => queue.remove(&view.name().to_owned()),
+                    (None, None) => {}
+                },
+                Wake::Due(names) => {
+                    let views = names.iter().filter_map(|name| self.context.nodes.get(name));
+                    let views = views.filter(|view| view.has_taint(UNINITIALIZED)).collect();
+                    let found = self.look_up(views, Purpose::Initialise).await;
+                    let results = each(found, async |(view, answer)| {
+                        (view.name().to_owned(), self.initialise(&view, answer).await)
+                    });
+                    for (name, result) in results.await {
+                        queue.finish(
+                            name.clone(),
+                            format_args!("initialising Node {name}"),
+                            &result,
+                        );
+                    }
+                    queue.end_batch();
+                }
+                Wake::Tick => {}
+            }
+        }
+    }
+
+    async fn look_up(
+        &self,
+        views: Vec<Arc<NodeView>>,
+        purpose: Purpose,
+    ) -> Vec<(Arc<NodeView>, Result<Lookup<Instance>>)> {
+        if views.is_empty() {
+            return Vec::new();
+        }
+        let answers = self.instances.look_up(&NodeView::nodes(&views), purpose).await;
+        answered(views, answers)
+    }
+
+    /// The taint goes last, so that a crash at any point leaves a Node that is tried again.
+    async fn initialise(&self, view: &NodeView, answer: Result<Lookup<Instance>>) -> Result<()> {
+        let result = self.try_initialise(view, answer).await;
+        let (events, metrics) = (&self.context.events, &self.context.metrics);
+        match &result {
+            Ok(()) => {
+                tracing::info!("Node {} is initialised", view.name());
+                events.normal(view.subject(), "Synced", "Node synced successfully");
+                for delay in [metrics::TAINT_DELAY, metrics::NODE_SYNC_DELAY] {
+                    metrics.record(&delay, &[], view.age().as_secs_f64());
+                }
+            }
+            Err(error) => events.warning(view.subject(), "SyncNodeFailed", error),
+        }
+        result
+    }
+
+    async fn try_initialise(
+        &self,
+        view: &NodeView,
+        answer: Result<Lookup<Instance>>,
+    ) -> Result<()> {
+        let instance = match answer? {
+            Lookup::Found(instance) => instance,
+            Lookup::Unmanaged => Instance::default(),
+            Lookup::Gone => return Err(Error::unready("the cloud has no instance for this Node")),
+        };
+        let mut fresh = None;
+        if self.options.wait_routes && view.network_unavailable.is_none() {
+            let (reason, message) = ("NodeInitialization", "Waiting for cloud routes");
+            fresh = Some(self.writer.set_network_unavailable(view, true, reason, message).await?);
+        }
+        if let Some(addresses) = addresses::changed(view, &instance.addresses)? {
+            fresh = Some(self.writer.set_addresses(view, &addresses).await?);
+        }
+        let plan = |newest: &NodeView| initial_patch(newest, &instance, self.options.beta_labels);
+        self.writer.edit(view, fresh, plan).await
+    }
+
+    async fn refresh_periodically(&self) {
+        let mut ticker = Ticker::new(Duration::ZERO, self.options.refresh_period);
+        let mut failures = Failures::default();
+        loop {
+            ticker.tick().await;
+            let _working = self.context.health.working("Nodes");
+            let mut views = self.context.nodes.list();
+            views.retain(|view| !view.has_taint(UNINITIALIZED));
+            let found = self.look_up(views, Purpose::Addresses).await;
+            let results = each(found, async |(view, answer)| {
+                (view.name().to_owned(), self.refresh(&view, answer).await)
+            });
+            for (name, result) in results.await {
+                match result {
+                    Ok(()) => failures.forget(&name),
+                    Err(error) => {
+                        failures.note(name.clone(), format_args!("refreshing Node {name}"), &error);
+                    }
+                }
+            }
+            failures.retain(|name| self.context.nodes.get(name).is_some());
+        }
+    }
+
+    async fn refresh(&self, view: &NodeView, answer: Result<Lookup<Instance>>) -> Result<()> {
+        let stable = labels::out_of_step(&view.node.labels);
+        if !stable.is_empty() {
+            self.writer.patch(view, json!({"metadata": {"labels": stable}})).await?;
+        }
+        if let Lookup::Found(instance) = answer?
+            && let Some(addresses) = addresses::changed(view, &instance.addresses)?
+        {
+            self.writer.set_addresses(view, &addresses).await?;
+            tracing::info!("Node {} has new addresses", view.name());
+        }
+        Ok(())
+    }
+}
+
+/// Whether a change of an uninitialised Node could change the answer. Our own write of its
+/// addresses could not.
+fn is_worth_a_try(old: &NodeView, new: &NodeView) -> bool {
+    !old.has_taint(UNINITIALIZED)
+        || (&old.node.provider_id, &old.node.labels, &old.provided_ip)
+            != (&new.node.provider_id, &new.node.labels, &new.provided_ip)
+}
+
+/// Sets the providerID and the labels, and drops the taint, in one write.
+fn initial_patch(view: &NodeView, instance: &Instance, beta_labels: bool) -> Option<Value> {
+    let taints: Vec<_> = view.taints.iter().filter(|taint| taint.key != UNINITIALIZED).collect();
+    let labels = labels::initial(&view.node.labels, instance, beta_labels);
+    let mut patch = json!({"metadata": {"labels": labels}, "spec": {"taints": taints}});
+    if view.node.provider_id.is_none() && !instance.provider_id.is_empty() {
+        patch["spec"]["providerID"] = json!(instance.provider_id);
+    }
+    view.has_taint(UNINITIALIZED).then_some(patch)
+}

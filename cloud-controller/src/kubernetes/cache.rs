@@ -1,0 +1,150 @@
+//! A watched collection in memory, which tells its subscribers what changed.
+
+use std::collections::{BTreeMap, HashSet};
+use std::pin::pin;
+use std::sync::Arc;
+
+use cloud_api::Error;
+use futures::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::runtime::{WatchStreamExt, watcher as watch};
+use kube::{Api, Client, Resource, ResourceExt};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::explain;
+use super::slim::{Slim, View};
+use crate::logging::Failures;
+
+/// Small enough that a page of large Nodes stays near a megabyte.
+const PAGE: u32 = 100;
+
+/// A change of one object. Both sides have the same UID.
+#[derive(Clone)]
+pub(crate) struct Delta<V> {
+    pub old: Option<Arc<V>>,
+    pub new: Option<Arc<V>>,
+}
+
+struct Shared<V> {
+    views: BTreeMap<String, Arc<V>>,
+    subscribers: Vec<UnboundedSender<Delta<V>>>,
+}
+
+/// The watch ends when the cache is dropped.
+pub(crate) struct Cache<V> {
+    shared: Arc<Mutex<Shared<V>>>,
+    _watch: AbortOnDropHandle<()>,
+}
+
+impl<V: View> Cache<V> {
+    /// Starts the watch and waits for its first complete list, so that no cache is ever seen
+    /// unsynced. `fields` is a field selector.
+    pub async fn start(client: Client, fields: Option<String>) -> Self {
+        let shared = Shared { views: BTreeMap::new(), subscribers: Vec::new() };
+        let (shared, synced) = (Arc::new(Mutex::new(shared)), CancellationToken::new());
+        let config = watcher::Config { field_selector: fields, ..Default::default() };
+        let follow =
+            follow(Api::all(client), config.page_size(PAGE), shared.clone(), synced.clone());
+        let watch = AbortOnDropHandle::new(tokio::spawn(follow));
+        synced.cancelled().await;
+        Self { shared, _watch: watch }
+    }
+
+    /// The object of this name, if it has no namespace.
+    pub fn get(&self, name: &str) -> Option<Arc<V>> {
+        self.shared.lock().views.get(name).cloned()
+    }
+
+    /// All objects, sorted by namespace and name.
+    pub fn list(&self) -> Vec<Arc<V>> {
+        self.shared.lock().views.values().cloned().collect()
+    }
+
+    pub fn any(&self, test: impl Fn(&V) -> bool) -> bool {
+        self.shared.lock().views.values().any(|view| test(view))
+    }
+
+    /// Every change from now on, after one addition for each present object.
+    pub fn subscribe(&self) -> UnboundedReceiver<Delta<V>> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let mut shared = self.shared.lock();
+        for view in shared.views.values() {
+            // The receiver is still in our hands.
+            let _ = sender.send(Delta { old: None, new: Some(view.clone()) });
+        }
+        shared.subscribers.push(sender);
+        receiver
+    }
+}
+
+impl<V: View> Shared<V> {
+    fn set(&mut self, key: String, new: Option<V>) {
+        if self.views.get(&key).map(Arc::as_ref) == new.as_ref() {
+            return;
+        }
+        let new = new.map(Arc::new);
+        let mut old = match &new {
+            Some(new) => self.views.insert(key, new.clone()),
+            None => self.views.remove(&key),
+        };
+        // A new list can show an object replaced by another of its name.
+        if let Some(replaced) =
+            old.take_if(|old| new.as_ref().is_some_and(|n| n.uid() != old.uid()))
+        {
+            self.publish(&Delta { old: Some(replaced), new: None });
+        }
+        self.publish(&Delta { old, new });
+    }
+
+    fn publish(&mut self, delta: &Delta<V>) {
+        self.subscribers.retain(|subscriber| subscriber.send(delta.clone()).is_ok());
+    }
+}
+
+async fn follow<V: View>(
+    api: Api<Slim<V>>,
+    config: watcher::Config,
+    shared: Arc<Mutex<Shared<V>>>,
+    synced: CancellationToken,
+) {
+    let key = |object: &Slim<V>| match object.namespace() {
+        Some(namespace) => format!("{namespace}/{}", object.name_any()),
+        None => object.name_any(),
+    };
+    let mut failures = Failures::default();
+    let mut unlisted = HashSet::new();
+    let mut events = pin!(watch(api, config).default_backoff());
+    while let Some(event) = events.next().await {
+        let mut shared = shared.lock();
+        match event {
+            Ok(Event::Init) => unlisted = shared.views.keys().cloned().collect(),
+            Ok(Event::InitApply(object) | Event::Apply(object)) => {
+                let key = key(&object);
+                unlisted.remove(&key);
+                shared.set(key, V::of(object));
+                failures.forget(&());
+            }
+            Ok(Event::Delete(object)) => shared.set(key(&object), None),
+            Ok(Event::InitDone) => {
+                std::mem::take(&mut unlisted).into_iter().for_each(|key| shared.set(key, None));
+                synced.cancel();
+            }
+            Err(error) => {
+                let subject = format_args!("watching {}", Slim::<V>::plural(&()));
+                failures.note((), subject, &explain_watch(error));
+            }
+        }
+    }
+}
+
+fn explain_watch(error: watcher::Error) -> Error {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
+    match error {
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => explain(error),
+        WatchError(status) => explain(kube::Error::Api(status)),
+        other => Error::transient(other.to_string()),
+    }
+}

@@ -1,0 +1,15 @@
+//! The API server: clients, caches of what we watch, and events.
+
+mod account;
+mod cache;
+mod client;
+mod events;
+mod node;
+mod service;
+mod slim;
+
+pub(crate) use cache::{Cache, Delta};
+pub(crate) use client::{Connector, explain};
+pub(crate) use events::{Events, Subject};
+pub(crate) use node::{NodeView, NodeWriter, UNINITIALIZED};
+pub(crate) use service::{Condition, ServiceView, ServiceWriter};

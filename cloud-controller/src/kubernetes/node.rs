@@ -1,0 +1,200 @@
+//! What we keep of a Node, and how we write to one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cloud_api::{Address, AddressKind, Error, Node, Result};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{self as core, NodeAddress, NodeSpec, Taint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::{Api, Client};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::slim::{Slim, View};
+use super::{Subject, explain};
+use crate::cli::boolean;
+
+pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
+const CONFLICT_RETRIES: usize = 5;
+
+/// A kubelet's heartbeat changes none of this, and so wakes no controller.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct NodeView {
+    pub node: Arc<Node>,
+    pub uid: String,
+    pub created: Timestamp,
+    pub taints: Vec<Taint>,
+    pub ready: bool,
+    /// The `NetworkUnavailable` condition, if it is `True` or `False`.
+    pub network_unavailable: Option<bool>,
+    /// The kubelet's `--node-ip`.
+    pub provided_ip: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Status {
+    addresses: Vec<NodeAddress>,
+    conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    r#type: String,
+    status: String,
+}
+
+impl View for NodeView {
+    type Object = core::Node;
+    type Spec = NodeSpec;
+    type Status = Status;
+
+    fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
+        let condition = |kind: &str| {
+            boolean(&status.conditions.iter().find(|condition| condition.r#type == kind)?.status)
+        };
+        let (ready, network_unavailable) = (condition("Ready"), condition("NetworkUnavailable"));
+        let address =
+            |a: NodeAddress| Some(Address::new(AddressKind::from_name(&a.type_)?, a.address));
+        let mut taints = spec.taints.unwrap_or_default();
+        taints.shrink_to_fit();
+
+        let mut node = Node::new(metadata.name?);
+        node.provider_id = spec.provider_id.filter(|id| !id.is_empty());
+        node.labels = metadata.labels.unwrap_or_default();
+        node.addresses = status.addresses.into_iter().filter_map(address).collect();
+        node.pod_cidrs = spec.pod_cidrs.iter().flatten().filter_map(|c| c.parse().ok()).collect();
+        node.backend = metadata.deletion_timestamp.is_none()
+            && !taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT)
+            && node.labels.get(EXCLUDE_LABEL).is_none_or(|value| boolean(value) == Some(false));
+        Some(Self {
+            node: Arc::new(node),
+            uid: metadata.uid?,
+            created: metadata.creation_timestamp?.0,
+            taints,
+            ready: ready == Some(true),
+            network_unavailable,
+            provided_ip: metadata.annotations.and_then(|mut all| all.remove(PROVIDED_IP)),
+        })
+    }
+
+    fn uid(&self) -> &str {
+        &self.uid
+    }
+}
+
+impl NodeView {
+    pub fn name(&self) -> &str {
+        &self.node.name
+    }
+
+    pub fn has_taint(&self, key: &str) -> bool {
+        self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    pub fn age(&self) -> Duration {
+        Timestamp::now().duration_since(self.created).try_into().unwrap_or_default()
+    }
+
+    pub fn subject(&self) -> Subject {
+        Subject { kind: "Node", namespace: None, name: self.name().into(), uid: self.uid.clone() }
+    }
+
+    /// The Nodes of `views`, as a provider takes them.
+    pub fn nodes(views: &[Arc<Self>]) -> Vec<Arc<Node>> {
+        views.iter().map(|view| view.node.clone()).collect()
+    }
+}
+
+/// A Node as the API server has just returned it.
+pub(crate) struct Fresh(Slim<NodeView>);
+
+/// Every write names the Node's UID, so that none can hit a replacement of the same name.
+pub(crate) struct NodeWriter(Api<Slim<NodeView>>);
+
+impl NodeWriter {
+    pub fn new(client: Client) -> Self {
+        Self(Api::all(client))
+    }
+
+    /// Applies a JSON merge patch that does not depend on what the Node holds.
+    pub async fn patch(&self, view: &NodeView, mut patch: Value) -> Result<()> {
+        patch["metadata"]["uid"] = json!(view.uid);
+        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        self.0.patch(view.name(), &params, &patch).await.map(drop).map_err(explain)
+    }
+
+    /// Applies the JSON merge patch that `plan` makes from the newest Node, if it makes one. A
+    /// list of taints can only be replaced whole, so the write fails if the Node has changed, and
+    /// is planned again.
+    pub async fn edit(
+        &self,
+        view: &NodeView,
+        mut fresh: Option<Fresh>,
+        plan: impl Fn(&NodeView) -> Option<Value>,
+    ) -> Result<()> {
+        for _ in 0..CONFLICT_RETRIES {
+            let object = match fresh.take() {
+                Some(Fresh(object)) => object,
+                None => self.0.get(view.name()).await.map_err(explain)?,
+            };
+            let version = object.metadata.resource_version.clone();
+            let newest = NodeView::of(object).filter(|newest| newest.uid == view.uid);
+            let Some(mut patch) = newest.as_ref().and_then(&plan) else { return Ok(()) };
+            patch["metadata"]["resourceVersion"] = json!(version);
+            match self.patch(view, patch).await {
+                Err(error) if error.code() == Some("Conflict") => {}
+                result => return result,
+            }
+        }
+        Err(Error::transient("the Node keeps changing"))
+    }
+
+    pub async fn set_addresses(&self, view: &NodeView, addresses: &[Address]) -> Result<Fresh> {
+        let entry = |a: &Address| json!({"type": a.kind.as_str(), "address": a.value});
+        let addresses: Vec<_> = addresses.iter().map(entry).collect();
+        let patch = json!({"metadata": {"uid": view.uid}, "status": {"addresses": addresses}});
+        // A strategic merge would keep only one address of each type.
+        self.patch_status(view, Patch::Merge(patch)).await
+    }
+
+    pub async fn set_network_unavailable(
+        &self,
+        view: &NodeView,
+        unavailable: bool,
+        reason: &str,
+        message: &str,
+    ) -> Result<Fresh> {
+        let now = Time(Timestamp::now());
+        let condition = json!({
+            "type": "NetworkUnavailable",
+            "status": if unavailable { "True" } else { "False" },
+            "reason": reason, "message": message,
+            "lastTransitionTime": now, "lastHeartbeatTime": now,
+        });
+        let patch = json!({"metadata": {"uid": view.uid}, "status": {"conditions": [condition]}});
+        self.patch_status(view, Patch::Strategic(patch)).await
+    }
+
+    async fn patch_status(&self, view: &NodeView, patch: Patch<Value>) -> Result<Fresh> {
+        let params = PatchParams::default();
+        self.0.patch_status(view.name(), &params, &patch).await.map(Fresh).map_err(explain)
+    }
+
+    /// Deletes the Node. One that is gone or replaced already is a success.
+    pub async fn delete(&self, view: &NodeView) -> Result<()> {
+        let only_this = Preconditions { uid: Some(view.uid.clone()), resource_version: None };
+        match self.0.delete(view.name(), &DeleteParams::default().preconditions(only_this)).await {
+            Err(kube::Error::Api(status)) if status.is_not_found() || status.is_conflict() => {
+                Ok(())
+            }
+            result => result.map(drop).map_err(explain),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! The node manager: the node controller for one machine's own Node, run on that machine.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result};
+use cloud_api::{Instance, Instances, Lookup, Node, ProviderFactory, Purpose, Setup, async_trait};
+use futures::FutureExt;
+use tokio_util::sync::CancellationToken;
+
+use crate::cli::{Controller, DriftPolicy, NodeManagerFlags, given};
+use crate::cloud_config::{self, Source};
+use crate::controllers::{Context, Resync, node};
+use crate::health::Health;
+use crate::kubernetes::{Cache, Connector, Events};
+use crate::metrics::Registry;
+use crate::{logging, manager, serving};
+
+/// Answers from the machine's metadata service.
+struct Local {
+    factory: Arc<dyn ProviderFactory>,
+    setup: Setup,
+}
+
+#[async_trait]
+impl Instances for Local {
+    async fn look_up(
+        &self,
+        nodes: &[Arc<Node>],
+        _: Purpose,
+    ) -> Vec<cloud_api::Result<Lookup<Instance>>> {
+        let mut answers = Vec::new();
+        for node in nodes {
+            answers.push(
+                self.factory.local_instance(&self.setup, &node.name).await.map(Lookup::Found),
+            );
+        }
+        answers
+    }
+}
+
+pub(crate) async fn run(
+    flags: &NodeManagerFlags,
+    factory: Arc<dyn ProviderFactory>,
+    shutdown: &CancellationToken,
+) -> Result<()> {
+    logging::start(&flags.log);
+    flags.legacy.log();
+    shutdown.run_until_cancelled(manage(flags, factory)).await.unwrap_or(Ok(()))
+}
+
+async fn manage(flags: &NodeManagerFlags, factory: Arc<dyn ProviderFactory>) -> Result<()> {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let name = given(&flags.node_name).unwrap_or(&host).to_lowercase();
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'));
+    anyhow::ensure!(is_plain, "--node-name: {name:?} is not the name of a Node");
+
+    let (metrics, health) =
+        (Arc::new(Registry::new(&factory.reference().metrics)?), Health::default());
+    let connector = Connector::new(&flags.kube, metrics.clone()).await?;
+    let mut setup = cloud_config::setup(&flags.cloud);
+    setup.metrics = metrics.clone();
+    let instances: Arc<dyn Instances> = if flags.use_instance_metadata {
+        Arc::new(Local { factory, setup })
+    } else {
+        let source =
+            Source::new(&flags.cloud, factory.name(), async || Ok(connector.clone())).await?;
+        setup.config = source.read().await?;
+        factory.connect(&setup).await?.instances().context("this provider knows no instances")?
+    };
+    let _port = serving::start(&flags.serving, &connector, metrics.clone(), health.clone()).await?;
+
+    health.set_starting(true);
+    let nodes = Cache::start(connector.client(), Some(format!("metadata.name={name}"))).await;
+    health.set_starting(false);
+    let context = Context {
+        client: connector.client(),
+        events: Events::start(connector.client(), "cloud-node-manager"),
+        nodes: Arc::new(nodes),
+        metrics: metrics.clone(),
+        health: health.clone(),
+        resync: Resync { period: Duration::ZERO, policy: DriftPolicy::Report },
+    };
+    let options = node::Options {
+        refresh_period: flags.node_status_update_frequency,
+        beta_labels: flags.enable_deprecated_beta_topology_labels,
+        wait_routes: flags.wait_routes,
+    };
+    let controller = node::run(context, instances, options).boxed();
+    manager::supervise(vec![(Controller::Node, controller)], &metrics, &health).await
+}

@@ -1,0 +1,60 @@
+//! A token bucket.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+/// Lets `burst` go at once and `rate` a second after that, first come, first served.
+pub(crate) struct RateLimit {
+    interval: Duration,
+    burst: u32,
+    /// When the bucket will be full again.
+    full_at: Mutex<Instant>,
+}
+
+impl RateLimit {
+    /// `None` unless both numbers are positive.
+    pub fn new(rate: f64, burst: u32) -> Option<Self> {
+        let interval = Duration::try_from_secs_f64(1.0 / rate).ok().filter(|_| burst > 0)?;
+        let interval = interval.min(Duration::from_secs(3600));
+        Some(Self { interval, burst, full_at: Mutex::new(Instant::now()) })
+    }
+
+    pub fn burst(&self) -> usize {
+        self.burst as usize
+    }
+
+    /// Waits for one token.
+    pub async fn take(&self) {
+        let now = Instant::now();
+        let debt = {
+            let mut full_at = self.full_at.lock();
+            *full_at = now.max(*full_at) + self.interval;
+            *full_at - now
+        };
+        let wait = debt.saturating_sub(self.interval * self.burst);
+        if !wait.is_zero() {
+            tokio::time::sleep(wait).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_burst_goes_at_once_and_the_rest_at_the_rate() {
+        let (limit, started) = (RateLimit::new(10.0, 5).unwrap(), Instant::now());
+        futures::future::join_all((0..5).map(|_| limit.take())).await;
+        assert_eq!(started.elapsed(), Duration::ZERO);
+        futures::future::join_all((0..20).map(|_| limit.take())).await;
+        assert_eq!(started.elapsed(), Duration::from_secs(2));
+    }
+
+    #[test]
+    fn a_rate_that_is_not_positive_is_no_limit() {
+        assert!([0.0, -1.0, f64::NAN].into_iter().all(|rate| RateLimit::new(rate, 5).is_none()));
+    }
+}
