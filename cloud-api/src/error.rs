@@ -20,6 +20,14 @@ pub enum ErrorKind {
     Exhausted,
     /// The API is throttled or the resource is busy. Retry after [`Error::retry_after`].
     Busy,
+    /// The volume, snapshot or node that a call names does not exist.
+    NotFound,
+    /// A volume or snapshot of that name exists, and is not what was asked for.
+    AlreadyExists,
+    /// The volume is in use elsewhere, or holds something that must not be destroyed.
+    InUse,
+    /// No possible size is in the requested range.
+    OutOfRange,
     /// Anything else. Retry with backoff.
     Transient,
 }

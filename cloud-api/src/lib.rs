@@ -17,6 +17,8 @@
 mod annotation;
 mod change;
 mod cluster;
+mod disk_host;
+mod disks;
 mod error;
 mod fence;
 mod instance_tags;
@@ -25,14 +27,21 @@ mod load_balancers;
 mod metric;
 mod node;
 mod one_by_one;
+mod parameters;
 mod provider;
 mod routes;
 mod service;
 mod setup;
+mod storage_driver;
 
 pub use annotation::{Annotations, Setting};
 pub use change::{Action, Change, FieldChange, Impact, Mode, Warning};
 pub use cluster::{Cluster, Live};
+pub use disk_host::{Device, DiskHost, Host, Share, Source, Volume};
+pub use disks::{
+    Attachment, Content, Disk, DiskRequest, Disks, Records, SecretName, Secrets, Size, Snapshot,
+    Values,
+};
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
 pub use instance_tags::{InstanceTags, Tags};
@@ -41,10 +50,12 @@ pub use load_balancers::{Batch, LoadBalancers, Report, Scope, State};
 pub use metric::{Metric, MetricKind, Metrics};
 pub use node::{Address, AddressKind, Node};
 pub use one_by_one::{OneByOne, SimpleLoadBalancers};
+pub use parameters::Parameters;
 pub use provider::{CloudProvider, ProviderFactory, Reference};
 pub use routes::{RouteReport, RouteRequest, Routes};
 pub use service::{Affinity, Ingress, IpFamily, Port, Protocol, Service, TrafficPolicy, Uid, Want};
 pub use setup::{ConfigFile, Setup};
+pub use storage_driver::{DriverInfo, DriverOptions, StorageDriver};
 
 /// Re-exported so that an implementation needs no matching dependency of its own.
 pub use {async_trait::async_trait, futures::stream::BoxStream, ipnet::IpNet};

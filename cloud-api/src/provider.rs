@@ -5,7 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Error, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes, Setting, Setup,
+    Error, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes, Setting,
+    Setup, StorageDriver,
 };
 
 /// A connected cloud. Each capability is optional; a controller whose capability is missing does
@@ -49,6 +50,11 @@ pub trait ProviderFactory: Send + Sync {
     /// credentials and no config. The node manager initialises its own Node with this.
     async fn local_instance(&self, _setup: &Setup, _node_name: &str) -> Result<Instance> {
         Err(Error::invalid(format!("{} has no node manager", self.name())))
+    }
+
+    /// The kinds of volume that this cloud offers, the usual one first.
+    fn storage_drivers(&self) -> Vec<Arc<dyn StorageDriver>> {
+        Vec::new()
     }
 
     /// The tables from which the reference pages are made.

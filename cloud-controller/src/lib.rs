@@ -13,6 +13,7 @@
 mod cli;
 mod cloud_config;
 mod controllers;
+mod csi;
 mod election;
 mod health;
 mod kubernetes;

@@ -8,7 +8,7 @@ use cloud_api::{Instance, Instances, Lookup, Node, ProviderFactory, Purpose, Set
 use futures::FutureExt;
 use tokio_util::sync::CancellationToken;
 
-use crate::cli::{Controller, DriftPolicy, NodeManagerFlags, given};
+use crate::cli::{Controller, DriftPolicy, NodeManagerFlags, node_name};
 use crate::cloud_config::{self, Source};
 use crate::controllers::{Context, Resync, node};
 use crate::health::Health;
@@ -50,11 +50,7 @@ pub(crate) async fn run(
 }
 
 async fn manage(flags: &NodeManagerFlags, factory: Arc<dyn ProviderFactory>) -> Result<()> {
-    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let name = given(&flags.node_name).unwrap_or(&host).to_lowercase();
-    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'));
-    anyhow::ensure!(is_plain, "--node-name: {name:?} is not the name of a Node");
-
+    let name = node_name(&flags.node_name)?;
     let (metrics, health) =
         (Arc::new(Registry::new(&factory.reference().metrics)?), Health::default());
     let connector = Connector::new(&flags.kube, metrics.clone()).await?;

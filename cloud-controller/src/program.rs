@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::{self, Command};
-use crate::{manager, node_manager, reference};
+use crate::{csi, manager, node_manager, reference};
 
 /// cloud-controller with a set of providers to choose from.
 #[derive(Default)]
@@ -71,6 +71,10 @@ impl Program {
             Command::NodeManager(flags) => {
                 let name = flags.cloud.cloud_provider.as_deref().or(self.node_manager_of);
                 node_manager::run(&flags, self.choose(name)?, shutdown).await?;
+            }
+            Command::Csi(flags) => {
+                let factory = self.choose(flags.cloud.cloud_provider.as_deref())?;
+                csi::run(&flags, factory, shutdown).await?;
             }
             Command::Reference { page } => print!("{}", reference::render(page, &self.providers)),
         }

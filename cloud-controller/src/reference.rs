@@ -14,6 +14,7 @@ pub(crate) enum Page {
     Config,
     Annotations,
     Metrics,
+    Storage,
 }
 
 const OWN_ANNOTATIONS: [Setting; 1] = [Setting::new(
@@ -39,6 +40,7 @@ pub(crate) fn render(page: Page, providers: &[Arc<dyn ProviderFactory>]) -> Stri
             common(settings("Annotation", &OWN_ANNOTATIONS))
                 + &each(&|reference| settings("Annotation", &reference.annotations)),
         ),
+        Page::Storage => ("Storage parameters", storage(providers)),
         Page::Metrics => (
             "Metrics",
             common(metric_table(metrics::ALL))
@@ -62,6 +64,26 @@ fn code(text: &str) -> String {
 fn settings(kind: &str, settings: &[Setting]) -> String {
     let row = |s: &Setting| [code(s.name), s.values.into(), s.default.into(), s.meaning.into()];
     table([kind, "Values", "Default", "Meaning"], settings.iter().map(row))
+}
+
+fn storage(providers: &[Arc<dyn ProviderFactory>]) -> String {
+    let mut page =
+        "\nKeys match in any case, and a final `*` stands for any ending. A key that is not \
+                    listed, or not supported, is refused by name.\n"
+            .to_owned();
+    for info in providers.iter().flat_map(|provider| provider.storage_drivers()).map(|d| d.info()) {
+        page += &format!("\n## `{}`\n", info.name);
+        for (class, table) in [
+            ("StorageClass", info.parameters),
+            ("VolumeAttributesClass", info.attributes),
+            ("VolumeSnapshotClass", info.snapshot_parameters),
+        ] {
+            if !table.is_empty() {
+                page += &format!("\n{}", settings(class, &table));
+            }
+        }
+    }
+    page
 }
 
 fn metric_table(metrics: &[Metric]) -> String {

@@ -202,18 +202,22 @@ pub(crate) struct TaggingFlags {
 
 impl TaggingFlags {
     pub fn tags(&self) -> Result<Tags> {
-        let pair = |item: &String| match item.split_once('=') {
-            Some((key, value)) if !key.trim().is_empty() => {
-                Ok((key.trim().to_owned(), value.trim().to_owned()))
-            }
-            _ => bail!("--tags: {item:?} is not key=value"),
-        };
-        let items = self.tags.iter().filter(|item| !item.trim().is_empty());
-        let tags = items.map(pair).collect::<Result<Tags>>()?;
+        let tags = tags("--tags", &self.tags)?;
         ensure!(
             !tags.is_empty() && !self.resources.is_empty(),
             "the tagging controller needs --tags and --resources=instance"
         );
         Ok(tags)
     }
+}
+
+/// The `key=value` items of `flag`.
+pub(crate) fn tags(flag: &str, items: &[String]) -> Result<Tags> {
+    let pair = |item: &String| match item.split_once('=') {
+        Some((key, value)) if !key.trim().is_empty() => {
+            Ok((key.trim().to_owned(), value.trim().to_owned()))
+        }
+        _ => bail!("{flag}: {item:?} is not key=value"),
+    };
+    items.iter().filter(|item| !item.trim().is_empty()).map(pair).collect()
 }

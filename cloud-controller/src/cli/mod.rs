@@ -1,6 +1,7 @@
 //! The command line, in the syntax of the Go programs that this one replaces.
 
 mod connection;
+mod csi;
 mod go_syntax;
 pub(crate) mod legacy;
 mod manager;
@@ -14,9 +15,10 @@ use std::path::Path;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub(crate) use self::connection::{CloudFlags, KubeFlags, LogFlags, LogFormat};
+pub(crate) use self::csi::{CsiFlags, CsiMode};
 pub(crate) use self::go_syntax::{boolean, given};
-pub(crate) use self::manager::{DriftPolicy, ElectionFlags, ManagerFlags};
-pub(crate) use self::node_manager::NodeManagerFlags;
+pub(crate) use self::manager::{DriftPolicy, ElectionFlags, ManagerFlags, tags};
+pub(crate) use self::node_manager::{NodeManagerFlags, node_name};
 pub(crate) use self::selection::Controller;
 pub(crate) use self::serving::ServingFlags;
 use crate::reference::Page;
@@ -40,6 +42,8 @@ pub(crate) enum Command {
     Manager(Box<ManagerFlags>),
     /// Initialise this machine's own Node, as cloud-node-manager does
     NodeManager(Box<NodeManagerFlags>),
+    /// Serve volumes to Kubernetes as a CSI driver
+    Csi(Box<CsiFlags>),
     /// Print a reference page of the manual
     #[command(hide = true)]
     Reference { page: Page },

@@ -37,3 +37,12 @@ pub(crate) struct NodeManagerFlags {
     #[command(flatten)]
     pub legacy: LegacyFlags,
 }
+
+/// `--node-name`, or else the host name, as a kubelet would register it.
+pub(crate) fn node_name(flag: &Option<String>) -> anyhow::Result<String> {
+    let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    let name = super::given(flag).unwrap_or(&host).to_lowercase();
+    let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.' | '_'));
+    anyhow::ensure!(is_plain, "--node-name: {name:?} is not the name of a Node");
+    Ok(name)
+}

@@ -7,9 +7,11 @@ mod events;
 mod node;
 mod service;
 mod slim;
+mod storage;
 
 pub(crate) use cache::{Cache, Delta};
 pub(crate) use client::{Connector, explain};
 pub(crate) use events::{Events, Subject};
 pub(crate) use node::{NodeView, NodeWriter, UNINITIALIZED};
 pub(crate) use service::{Condition, ServiceView, ServiceWriter};
+pub(crate) use storage::{AttachmentView, DriversView};

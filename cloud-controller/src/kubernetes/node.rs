@@ -123,6 +123,11 @@ impl NodeWriter {
         Self(Api::all(client))
     }
 
+    /// Reads one Node from the API server.
+    pub async fn get(&self, name: &str) -> Result<Option<NodeView>> {
+        Ok(self.0.get_opt(name).await.map_err(explain)?.and_then(NodeView::of))
+    }
+
     /// Applies a JSON merge patch that does not depend on what the Node holds.
     pub async fn patch(&self, view: &NodeView, mut patch: Value) -> Result<()> {
         patch["metadata"]["uid"] = json!(view.uid);

@@ -1,0 +1,124 @@
+//! The node's side of volumes: who this machine is, and where a volume shows on it.
+
+use std::path::{Path, PathBuf};
+
+use async_trait::async_trait;
+
+use crate::{Result, SecretName, Secrets, Values};
+
+/// Finds volumes on the machine that this process runs on. Formatting and mounting are the
+/// caller's work.
+#[async_trait]
+pub trait DiskHost: Send + Sync {
+    /// Describes this machine.
+    async fn describe(&self) -> Result<Host>;
+
+    /// Where the volume is, or `None` if it has not shown up yet. The caller asks again.
+    ///
+    /// The answer gets formatted if it is blank, so a device that may be another volume's is never
+    /// returned. Unknown keys in the contexts must be passed over.
+    async fn locate(&self, volume: &Volume) -> Result<Option<Source>>;
+
+    /// The Secret to read into [`Volume::secrets`] if the request came without any.
+    fn secret_of(&self, _volume: &Volume) -> Option<SecretName> {
+        None
+    }
+
+    /// Makes the kernel see that `device` has grown, where it does not by itself.
+    async fn rescan(&self, _device: &Path) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A machine that volumes can be attached to.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Host {
+    /// The id by which [`crate::Disks::attach`] finds it.
+    pub node_id: String,
+    /// Its topology segments.
+    pub place: Values,
+    /// How many of this driver's volumes it can take, if there is a limit.
+    pub max_volumes: Option<u32>,
+}
+
+impl Host {
+    /// A machine without a place or a limit.
+    pub fn new(node_id: impl Into<String>) -> Self {
+        Self { node_id: node_id.into(), ..Self::default() }
+    }
+}
+
+/// What a node is told about a volume.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Volume {
+    /// Its id.
+    pub id: String,
+    /// Its context, which another driver or a person may have written.
+    pub context: Values,
+    /// What [`crate::Disks::attach`] returned.
+    pub attachment: Values,
+    /// The Secret that goes with it, if any.
+    pub secrets: Secrets,
+}
+
+impl Volume {
+    /// A volume of which only the id is known.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), ..Self::default() }
+    }
+}
+
+/// Where a volume is. Exhaustive on purpose: a caller must not guess how to mount a new kind.
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// On a block device.
+    Device(Device),
+    /// On a server.
+    Share(Share),
+}
+
+/// A block device, and how to format it.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Device {
+    /// The device file.
+    pub path: PathBuf,
+    /// The filesystem that the volume's context asks for, which beats the caller's.
+    pub fs_type: Option<String>,
+    /// More arguments for `mkfs.ext2`, `mkfs.ext3` and `mkfs.ext4`.
+    pub ext_arguments: Vec<String>,
+    /// More arguments for `mkfs.xfs`.
+    pub xfs_arguments: Vec<String>,
+    /// Whether blocks that were never written may read as random bytes rather than as zeros.
+    pub blank_may_be_random: bool,
+}
+
+impl Device {
+    /// A device that reads as zeros while it is blank.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), ..Self::default() }
+    }
+}
+
+/// A network filesystem.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Share {
+    /// Its type, such as `cifs`.
+    pub fs_type: String,
+    /// Its address, as `mount` takes it.
+    pub address: String,
+    /// Mount options, each used unless the user gives one of the same name.
+    pub options: Vec<String>,
+    /// Environment variables for `mount`, which keep a key out of its arguments.
+    pub environment: Secrets,
+}
+
+impl Share {
+    /// A share without options.
+    pub fn new(fs_type: impl Into<String>, address: impl Into<String>) -> Self {
+        Self { fs_type: fs_type.into(), address: address.into(), ..Self::default() }
+    }
+}

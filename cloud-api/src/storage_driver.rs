@@ -1,0 +1,89 @@
+//! One kind of volume that a cloud offers, with its two halves.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{DiskHost, Disks, Node, Result, Setting, Setup, Tags};
+
+/// One value of `--driver`. Its halves connect apart, since a node often has no credentials and
+/// a controller no metadata service.
+#[async_trait]
+pub trait StorageDriver: Send + Sync {
+    /// What it is called and what it can do.
+    fn info(&self) -> DriverInfo;
+
+    /// Connects the controller's half. It writes nothing to the cloud.
+    async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>>;
+
+    /// Connects the node's half.
+    async fn host(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn DiskHost>>;
+}
+
+/// The name and the abilities of a [`StorageDriver`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DriverInfo {
+    /// The value of `--driver`: `disk` or `file`, say.
+    pub kind: &'static str,
+    /// The CSI name, which users store in StorageClasses.
+    pub name: &'static str,
+    /// Whether its volumes are block devices, which live in zones and are attached, modified,
+    /// cloned and snapshotted. Otherwise they are shares, which are only created, grown and deleted.
+    pub block: bool,
+    /// Whether [`Disks::attach`] reads [`crate::Attachment::records`].
+    pub reads_records: bool,
+    /// The parameters of a StorageClass.
+    pub parameters: Vec<Setting>,
+    /// The parameters of a VolumeAttributesClass.
+    pub attributes: Vec<Setting>,
+    /// The parameters of a VolumeSnapshotClass.
+    pub snapshot_parameters: Vec<Setting>,
+}
+
+impl DriverInfo {
+    /// A driver of block devices that takes no parameters.
+    pub fn new(kind: &'static str, name: &'static str) -> Self {
+        Self {
+            kind,
+            name,
+            block: true,
+            reads_records: false,
+            parameters: Vec::new(),
+            attributes: Vec::new(),
+            snapshot_parameters: Vec::new(),
+        }
+    }
+}
+
+/// The flags of a storage driver.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DriverOptions {
+    /// The cluster ID for the tags of volumes, in place of the one in the cloud config.
+    pub cluster_id: Option<String>,
+    /// More tags for each volume and snapshot.
+    pub extra_tags: Tags,
+    /// This machine's id, in place of the one that the driver would find.
+    pub node_id: Option<String>,
+    /// This machine's Node, as far as it is known: without a cluster it has only a name.
+    pub node: Node,
+    /// How many attachments to leave for others, in place of the number that the driver counts.
+    pub reserved_attachments: Option<u32>,
+    /// The folder that holds this machine's `dev` and `sys`.
+    pub root: PathBuf,
+}
+
+impl Default for DriverOptions {
+    fn default() -> Self {
+        Self {
+            cluster_id: None,
+            extra_tags: Tags::new(),
+            node_id: None,
+            node: Node::new(""),
+            reserved_attachments: None,
+            root: "/".into(),
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! Generates the CSI messages and services, without needing protoc.
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo:rerun-if-changed=proto/csi.proto");
+    let descriptors = protox::compile(["csi.proto"], ["proto"])?;
+    // The tests use the client.
+    tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
+    Ok(())
+}

@@ -1,0 +1,108 @@
+//! How a volume is to be used, and how large it is to be.
+
+use cloud_api::Size;
+use tonic::Status;
+
+use super::proto::volume_capability::AccessType;
+use super::proto::{CapacityRange, Mode, MountVolume, VolumeCapability};
+
+const GIB: u64 = 1 << 30;
+pub(super) const FILESYSTEMS: [&str; 5] = ["ext4", "ext3", "ext2", "xfs", "btrfs"];
+
+/// A volume capability that has all of its parts.
+#[derive(Clone, Debug)]
+pub(super) struct Access {
+    /// `None` for a raw block device.
+    pub mount: Option<MountVolume>,
+    pub mode: Mode,
+}
+
+impl Access {
+    pub fn new(capability: Option<&VolumeCapability>) -> Result<Self, Status> {
+        let missing =
+            || Status::invalid_argument("a volume capability with a type and a mode is required");
+        let capability = capability.ok_or_else(missing)?;
+        let mode =
+            capability.access_mode.map(|mode| mode.mode()).filter(|&mode| mode != Mode::Unknown);
+        let mount = match capability.access_type.as_ref().ok_or_else(missing)? {
+            AccessType::Block(_) => None,
+            AccessType::Mount(mount) => Some(mount.clone()),
+        };
+        Ok(Self { mount, mode: mode.ok_or_else(missing)? })
+    }
+
+    pub fn all(capabilities: &[VolumeCapability]) -> Result<Vec<Self>, Status> {
+        Self::new(capabilities.first())?;
+        capabilities.iter().map(|capability| Self::new(Some(capability))).collect()
+    }
+
+    /// Like [`Access::new`], for a use that a driver of this kind must support.
+    pub fn supported(
+        capability: Option<&VolumeCapability>,
+        block_driver: bool,
+    ) -> Result<Self, Status> {
+        let access = Self::new(capability)?;
+        access.objection(block_driver).map_or(Ok(access), |why| Err(Status::invalid_argument(why)))
+    }
+
+    pub fn spans_nodes(&self) -> bool {
+        matches!(
+            self.mode,
+            Mode::MultiNodeReaderOnly | Mode::MultiNodeSingleWriter | Mode::MultiNodeMultiWriter
+        )
+    }
+
+    /// The mount options, one in each entry.
+    pub fn options(&self) -> Vec<String> {
+        let flags = self.mount.iter().flat_map(|mount| &mount.mount_flags);
+        // Commas inside quotes, as in an SELinux context, belong to their option.
+        let split = |flag: &String| match flag.contains('"') {
+            true => vec![flag.clone()],
+            false => flag.split(',').map(|option| option.trim().to_owned()).collect(),
+        };
+        flags.flat_map(split).filter(|option| !option.is_empty()).collect()
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        matches!(self.mode, Mode::SingleNodeReaderOnly | Mode::MultiNodeReaderOnly)
+            || self.options().iter().any(|option| option == "ro")
+    }
+
+    /// Why no volume of a driver of this kind can be used so, if none can.
+    pub fn objection(&self, block_driver: bool) -> Option<String> {
+        match &self.mount {
+            None if !block_driver => Some("a share cannot be a raw block device".into()),
+            Some(_) if block_driver && self.spans_nodes() => Some(
+                "a disk's filesystem cannot be mounted on several nodes; use volumeMode: Block"
+                    .into(),
+            ),
+            Some(MountVolume { fs_type, .. }) if block_driver && !fs_type.is_empty() => {
+                let known = FILESYSTEMS.contains(&fs_type.to_lowercase().as_str());
+                (!known).then(|| {
+                    format!("the filesystem {fs_type:?} is not one of {}", FILESYSTEMS.join(", "))
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The whole GiB within a range of bytes.
+pub(super) fn size(range: Option<CapacityRange>) -> Result<Size, Status> {
+    let CapacityRange { required_bytes, limit_bytes } = range.unwrap_or_default();
+    let bytes = |bytes: i64| {
+        u64::try_from(bytes).map_err(|_| Status::invalid_argument("a size is negative"))
+    };
+    let (required, limit) = (bytes(required_bytes)?, bytes(limit_bytes)?);
+    let mut size = Size::default();
+    size.least = (required > 0).then(|| required.div_ceil(GIB));
+    size.most = (limit > 0).then_some(limit / GIB);
+    match size.admits(size.least.unwrap_or(1)) {
+        true => Ok(size),
+        false => Err(Status::out_of_range("volumes come in whole GiB, and the range holds none")),
+    }
+}
+
+pub(super) fn bytes(gib: u64) -> i64 {
+    gib.saturating_mul(GIB).try_into().unwrap_or(i64::MAX)
+}

@@ -1,0 +1,97 @@
+//! How every CSI call runs: one at a time for each volume, to its end, with its error as a code.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cloud_api::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+use tonic::{Code, Response, Status};
+
+use super::proto::{Capabilities, Capability, Kind};
+
+/// How long work under way may take after SIGTERM: less than a Pod's default grace period.
+const GRACE: Duration = Duration::from_secs(25);
+
+pub(super) type Answer<T> = Result<Response<T>, Status>;
+
+#[derive(Clone, Default)]
+pub(super) struct Calls {
+    busy: Arc<Mutex<HashSet<String>>>,
+    tasks: TaskTracker,
+}
+
+/// Frees a key, also when its work panics.
+struct Claim(Calls, String);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.0.busy.lock().remove(&self.1);
+    }
+}
+
+impl Calls {
+    /// Runs `work` unless other work on `key` is running. It goes on when the caller hangs up, as
+    /// sidecars do after 30 seconds: half a format is worse than a late one.
+    pub async fn run<T: Send + 'static>(
+        &self,
+        verb: &'static str,
+        key: String,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Answer<T> {
+        if !self.busy.lock().insert(key.clone()) {
+            return Err(Status::aborted(format!("another call is still working on {key}")));
+        }
+        let claim = Claim(self.clone(), key);
+        let task = self.tasks.spawn(async move {
+            let result = work.await;
+            match &result {
+                Ok(_) => tracing::info!("{verb} {}: done", claim.1),
+                Err(error) => tracing::warn!("{verb} {}: {error}", claim.1),
+            }
+            drop(claim);
+            result
+        });
+        let result = task.await.map_err(|_| Status::internal(format!("{verb} ended abruptly")))?;
+        result.map(Response::new).map_err(status)
+    }
+
+    /// Waits for the work under way, within reason.
+    pub async fn finish(&self) {
+        self.tasks.close();
+        if tokio::time::timeout(GRACE, self.tasks.wait()).await.is_err() {
+            tracing::warn!("abandoning {} calls; their retries will finish them", self.tasks.len());
+        }
+    }
+}
+
+pub(super) fn status(error: Error) -> Status {
+    let code = match error.kind() {
+        ErrorKind::Invalid => Code::InvalidArgument,
+        ErrorKind::NotFound => Code::NotFound,
+        ErrorKind::AlreadyExists => Code::AlreadyExists,
+        ErrorKind::InUse | ErrorKind::Unready => Code::FailedPrecondition,
+        ErrorKind::OutOfRange => Code::OutOfRange,
+        ErrorKind::Exhausted => Code::ResourceExhausted,
+        ErrorKind::Denied => Code::PermissionDenied,
+        // The sidecars take this to mean that the work may still be under way, and so come back
+        // to a volume even if its claim is deleted meanwhile.
+        _ => Code::Unavailable,
+    };
+    Status::new(code, error.to_string())
+}
+
+/// Refuses a request in which one of the named fields is empty.
+pub(super) fn require(fields: &[(&str, &str)]) -> Result<(), Status> {
+    match fields.iter().find(|(_, value)| value.is_empty()) {
+        Some((name, _)) => Err(Status::invalid_argument(format!("{name} is required"))),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn capabilities(rpcs: impl IntoIterator<Item = impl Into<i32>>) -> Answer<Capabilities> {
+    let capability = |rpc: i32| Capability { rpc: Some(Kind { r#type: rpc }) };
+    let capabilities = rpcs.into_iter().map(Into::into).map(capability).collect();
+    Ok(Response::new(Capabilities { capabilities }))
+}

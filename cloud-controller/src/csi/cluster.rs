@@ -1,0 +1,159 @@
+//! What a storage driver does with the cluster, when it has one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use cloud_api::{Error, Node, Records, Result, SecretName, Secrets};
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::storage::v1::CSINode;
+use kube::api::{ObjectMeta, PostParams};
+use kube::{Api, Client};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio::sync::OnceCell;
+
+use crate::kubernetes::{AttachmentView, Cache, DriversView, NodeView, NodeWriter, explain};
+use crate::logging::Failures;
+
+const POLL: Duration = Duration::from_secs(1);
+const CACHE_DEADLINE: Duration = Duration::from_secs(20);
+/// The taints with which kubectl, the cluster autoscaler and Karpenter drain a Node.
+const DRAINING: [&str; 4] = [
+    "node.kubernetes.io/unschedulable",
+    "ToBeDeletedByClusterAutoscaler",
+    "karpenter.sh/disrupted",
+    "karpenter.sh/disruption",
+];
+
+pub(super) struct ClusterLink {
+    client: Client,
+    driver: &'static str,
+    node_name: String,
+    caches: OnceCell<(Cache<AttachmentView>, Cache<DriversView>)>,
+}
+
+impl ClusterLink {
+    pub fn new(client: Client, driver: &'static str, node_name: String) -> Self {
+        Self { client, driver, node_name, caches: OnceCell::new() }
+    }
+
+    async fn own_view(&self) -> Result<Option<NodeView>> {
+        NodeWriter::new(self.client.clone()).get(&self.node_name).await
+    }
+
+    /// This machine's Node, if it can be read.
+    pub async fn own_node(&self) -> Option<Node> {
+        let view =
+            self.own_view().await.inspect_err(|error| tracing::warn!("reading the Node: {error}"));
+        view.ok().flatten().map(|view| Node::clone(&view.node))
+    }
+
+    /// The driver's VolumeAttachments by node id, as they concern `volume`.
+    pub async fn records(&self, volume: &str) -> Result<BTreeMap<String, Records>> {
+        let start = async || {
+            tokio::join!(
+                Cache::start(self.client.clone(), None),
+                Cache::start(self.client.clone(), None)
+            )
+        };
+        let caches = tokio::time::timeout(CACHE_DEADLINE, self.caches.get_or_init(start)).await;
+        let (attachments, nodes) = caches
+            .map_err(|_| Error::transient("VolumeAttachments and CSINodes cannot be listed"))?;
+        let id_of = |node: &DriversView| node.ids.get(self.driver).cloned();
+        let mut records: BTreeMap<_, _> =
+            nodes.list().iter().filter_map(|n| Some((id_of(n)?, Records::default()))).collect();
+        for attachment in
+            attachments.list().iter().filter(|attachment| attachment.driver == self.driver)
+        {
+            let id = nodes.get(&attachment.node).and_then(|node| id_of(&node));
+            let records = records.entry(id.unwrap_or_else(|| attachment.node.clone())).or_default();
+            // This is how Kubernetes names them.
+            let hash = Sha256::digest(format!("{volume}{}{}", self.driver, attachment.node));
+            if attachment.name == format!("csi-{}", hex::encode(hash)) {
+                records.holds_this_disk = true;
+            } else {
+                records.others.insert(attachment.context.clone());
+            }
+        }
+        Ok(records)
+    }
+
+    /// Creates a Secret. One that exists is somebody's to keep.
+    pub async fn store(&self, name: &SecretName, secrets: &Secrets) -> Result<()> {
+        let metadata = ObjectMeta { name: Some(name.name.clone()), ..ObjectMeta::default() };
+        let secret =
+            Secret { metadata, string_data: Some(secrets.expose().clone()), ..Secret::default() };
+        match Api::namespaced(self.client.clone(), &name.namespace)
+            .create(&PostParams::default(), &secret)
+            .await
+        {
+            Err(kube::Error::Api(status)) if status.is_already_exists() => Ok(()),
+            result => result.map(drop).map_err(|error| explain(error).context("storing the key")),
+        }
+    }
+
+    /// The contents of a Secret; none if it does not exist.
+    pub async fn secrets(&self, name: &SecretName) -> Result<Secrets> {
+        let api = Api::<Secret>::namespaced(self.client.clone(), &name.namespace);
+        let secret = api.get_opt(&name.name).await.map_err(explain)?;
+        let data = secret.and_then(|secret| secret.data).unwrap_or_default().into_iter();
+        Ok(Secrets::new(
+            data.filter_map(|(key, value)| Some((key, String::from_utf8(value.0).ok()?))).collect(),
+        ))
+    }
+
+    /// Lifts the taint that keeps Pods off a Node until the kubelet has registered the driver, and
+    /// with it the Node's limit of volumes.
+    pub async fn announce_readiness(&self) {
+        let mut failures = Failures::default();
+        loop {
+            match self.try_announce().await {
+                Ok(true) => return,
+                Ok(false) => {}
+                Err(error) => _ = failures.note((), "lifting the agent-not-ready taint", &error),
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    async fn try_announce(&self) -> Result<bool> {
+        let taint = format!("{}/agent-not-ready", self.driver);
+        let Some(view) = self.own_view().await?.filter(|view| view.has_taint(&taint)) else {
+            return Ok(true);
+        };
+        let registered = Api::<CSINode>::all(self.client.clone())
+            .get_opt(&self.node_name)
+            .await
+            .map_err(explain)?;
+        if !registered
+            .is_some_and(|node| node.spec.drivers.iter().any(|driver| driver.name == self.driver))
+        {
+            return Ok(false);
+        }
+        let plan = |view: &NodeView| {
+            let others: Vec<_> = view.taints.iter().filter(|other| other.key != taint).collect();
+            Some(json!({"spec": {"taints": others}}))
+        };
+        NodeWriter::new(self.client.clone()).edit(&view, None, plan).await.map(|()| true)
+    }
+
+    /// Waits while this Node is being drained and still has volumes of the driver. Without the
+    /// driver they could not be unmounted, and their Pods would wait minutes for a forced detach.
+    pub async fn await_detachment(&self) -> anyhow::Result<()> {
+        if self
+            .own_view()
+            .await?
+            .is_some_and(|view| !DRAINING.iter().any(|taint| view.has_taint(taint)))
+        {
+            return Ok(());
+        }
+        let attachments = Cache::<AttachmentView>::start(self.client.clone(), None).await;
+        tracing::info!("waiting for the volumes of {} to be detached", self.node_name);
+        while attachments
+            .any(|attachment| attachment.node == self.node_name && attachment.driver == self.driver)
+        {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,97 @@
+//! Shows a volume to one Pod, by a bind mount of its staged folder or of its device.
+
+use std::io::ErrorKind::{IsADirectory, NotFound, PermissionDenied};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use cloud_api::{Error, ErrorKind, Result, Source};
+use tokio::fs;
+use tokio::process::Command;
+
+use super::mounts::{self, Mount};
+use super::{failed, tool};
+use crate::csi::access::Access;
+use crate::csi::proto::Mode;
+
+pub(super) async fn folder(
+    staging: &Path,
+    target: &Path,
+    access: &Access,
+    read_only: bool,
+) -> Result<()> {
+    let table = mounts::all().await?;
+    // Binding the bare folder would let the Pod write to the node's own disk.
+    let staged = table.iter().rfind(|mount| mount.point == staging);
+    let staged = staged
+        .ok_or_else(|| Error::unready(format!("nothing is staged at {}", staging.display())))?;
+    let read_only = read_only || access.is_read_only() || staged.read_only;
+    if let Some(mount) = table.iter().rfind(|mount| mount.point == target) {
+        return is_as_asked(mount, mount.is_twin_of(staged), read_only);
+    }
+    // Where the kubelet's folder is itself a bind mount, the staged one shows under two paths.
+    let is_staged =
+        |mount: &Mount| mount.point.iter().rev().take(2).eq(staging.iter().rev().take(2));
+    if access.mode == Mode::SingleNodeSingleWriter
+        && let Some(other) =
+            table.iter().find(|mount| mount.is_twin_of(staged) && !is_staged(mount))
+    {
+        let message =
+            format!("the volume is for one Pod, and is in use at {}", other.point.display());
+        return Err(Error::new(ErrorKind::InUse, message));
+    }
+    fs::create_dir_all(target).await.map_err(failed(target))?;
+    bind(staging, target, read_only).await
+}
+
+pub(super) async fn device(
+    source: &Source,
+    target: &Path,
+    access: &Access,
+    read_only: bool,
+) -> Result<()> {
+    let Source::Device(device) = source else {
+        return Err(Error::invalid("a share is no block device"));
+    };
+    let read_only = read_only || access.is_read_only();
+    if let Some(mount) = mounts::at(target).await? {
+        let number = async |path: &Path| {
+            fs::metadata(path).await.map(|file| file.rdev()).map_err(failed(path))
+        };
+        return is_as_asked(
+            &mount,
+            number(target).await? == number(&device.path).await?,
+            read_only,
+        );
+    }
+    if let Some(folder) = target.parent() {
+        fs::create_dir_all(folder).await.map_err(failed(folder))?;
+    }
+    fs::OpenOptions::new().create(true).append(true).open(target).await.map_err(failed(target))?;
+    bind(&device.path, target, read_only).await
+}
+
+/// Unmounts the target and removes it, but nothing that is inside it.
+pub(super) async fn remove(target: &Path) -> Result<()> {
+    mounts::unmount(target).await?;
+    let removed = match fs::remove_file(target).await {
+        Err(error) if matches!(error.kind(), IsADirectory | PermissionDenied) => {
+            fs::remove_dir(target).await
+        }
+        removed => removed,
+    };
+    removed
+        .or_else(|error| if error.kind() == NotFound { Ok(()) } else { Err(failed(target)(error)) })
+}
+
+fn is_as_asked(mount: &Mount, same_volume: bool, read_only: bool) -> Result<()> {
+    if same_volume && mount.read_only == read_only {
+        return Ok(());
+    }
+    let message = format!("{} is already mounted in another way", mount.point.display());
+    Err(Error::new(ErrorKind::AlreadyExists, message))
+}
+
+async fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
+    let options = if read_only { "bind,ro" } else { "bind" };
+    tool::run(Command::new("mount").args(["-o", options, "--"]).arg(source).arg(target)).await
+}

@@ -1,0 +1,152 @@
+//! Mounts a volume once on its node, formatting it first if it is provably blank.
+
+use std::io::ErrorKind::NotFound;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use cloud_api::{Device, Error, ErrorKind, Result, Share, Source};
+use tokio::fs;
+use tokio::process::Command;
+
+use super::mounts::{self, Mount};
+use super::{blank, blocking, failed, filesystem, tool};
+use crate::csi::access::{Access, FILESYSTEMS};
+
+/// The mount option with which Azure's driver skips probing and formatting.
+const DIRECT: &str = "directmount";
+
+pub(super) async fn stage(source: &Source, point: &Path, access: &Access) -> Result<()> {
+    let mut options = access.options();
+    if access.is_read_only() {
+        options.push("ro".into());
+    }
+    let mounted = mounts::at(point).await?;
+    match &mounted {
+        Some(mount) if mount.read_only != access.is_read_only() || !shows(mount, source).await => {
+            let message = format!("{} is mounted there in another way", mount.source.display());
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        Some(_) => {}
+        None => fs::create_dir_all(point).await.map_err(failed(point))?,
+    }
+    match (source, mounted) {
+        (Source::Share(_), Some(_)) => Ok(()),
+        (Source::Share(share), None) => mount_share(share, point, options).await,
+        (Source::Device(device), mounted) => {
+            let to_fill = match mounted {
+                // An earlier call may have ended between the mount and the growth.
+                Some(mount) => Some(mount.fs_type),
+                None => mount_device(device, point, access, options).await?,
+            };
+            // A restored or cloned volume may be larger than its filesystem.
+            match to_fill.filter(|_| !access.is_read_only()) {
+                Some(fs_type) => filesystem::grow(&device.path, point, &fs_type).await,
+                None => Ok(()),
+            }
+        }
+    }
+}
+
+pub(super) async fn unstage(point: &Path) -> Result<()> {
+    mounts::unmount(point).await?;
+    remove_marker(point).await
+}
+
+async fn shows(mount: &Mount, source: &Source) -> bool {
+    match source {
+        Source::Share(share) => mount.source == Path::new(&share.address),
+        Source::Device(device) => {
+            let number = async |path: &Path| fs::metadata(path).await.ok().map(|file| file.rdev());
+            let number_of_volume = number(&device.path).await;
+            number_of_volume.is_some() && number_of_volume == number(&mount.source).await
+        }
+    }
+}
+
+fn mount(fs_type: &str, options: &[String], source: &Path, point: &Path) -> Command {
+    let mut command = Command::new("mount");
+    command.args(["-t", fs_type]);
+    if !options.is_empty() {
+        command.args(["-o", &options.join(",")]);
+    }
+    command.arg("--").arg(source).arg(point);
+    command
+}
+
+async fn mount_share(share: &Share, point: &Path, mut options: Vec<String>) -> Result<()> {
+    let name = |option: &String| option.split('=').next().map(str::to_owned);
+    let given: Vec<_> = options.iter().map(name).collect();
+    options.extend(share.options.iter().filter(|option| !given.contains(&name(option))).cloned());
+    let mut command = mount(&share.fs_type, &options, Path::new(&share.address), point);
+    tool::run(command.envs(share.environment.expose())).await
+}
+
+/// Returns the filesystem's type, unless it was made just now and so fills its device.
+async fn mount_device(
+    device: &Device,
+    point: &Path,
+    access: &Access,
+    mut options: Vec<String>,
+) -> Result<Option<String>> {
+    let asked = device.fs_type.as_ref().or(access.mount.as_ref().map(|mount| &mount.fs_type));
+    let asked = asked.map(|fs_type| fs_type.to_lowercase()).filter(|fs_type| !fs_type.is_empty());
+    let wanted = asked.clone().unwrap_or_else(|| FILESYSTEMS[0].into());
+    if !FILESYSTEMS.contains(&wanted.as_str()) {
+        return Err(Error::invalid(format!("{wanted:?} is not one of {}", FILESYSTEMS.join(", "))));
+    }
+    let direct = options.extract_if(.., |option| option == DIRECT).count() > 0;
+    let found = if direct { Some(wanted.clone()) } else { filesystem::probe(&device.path).await? };
+    let refuse =
+        |why: String| Err(Error::new(ErrorKind::InUse, format!("{} {why}", device.path.display())));
+    match &found {
+        None if access.is_read_only() => {
+            return refuse("has no filesystem, and is read-only".into());
+        }
+        None => format_if_blank(device, point, &wanted).await?,
+        Some(found) => {
+            let is_kin =
+                *found == wanted || (found.starts_with("ext") && wanted.starts_with("ext"));
+            if !FILESYSTEMS.contains(&found.as_str()) || (asked.is_some() && !is_kin) {
+                return refuse(format!("holds {found}, not {wanted}"));
+            }
+            if !direct && !access.is_read_only() {
+                filesystem::check(&device.path, found).await?;
+            }
+        }
+    }
+    remove_marker(point).await?;
+    let fs_type = found.as_ref().unwrap_or(&wanted);
+    if fs_type == "xfs" {
+        // A clone has the UUID of its source, which may be mounted here too.
+        options.push("nouuid".into());
+    }
+    tool::run(&mut mount(fs_type, &options, &device.path, point)).await?;
+    Ok(found)
+}
+
+/// A format that is cut short leaves data without a signature. The marker says that this data is
+/// our own, on a device that we had proven blank, so that the next call may start again.
+async fn format_if_blank(device: &Device, point: &Path, fs_type: &str) -> Result<()> {
+    let (marker, path, random) = (marker(point), device.path.clone(), device.blank_may_be_random);
+    let resumed =
+        fs::read(&marker).await.is_ok_and(|named| named == path.as_os_str().as_encoded_bytes());
+    match blocking(move || blank::prove(&path, random)).await {
+        Err(error) if resumed && error.kind() == ErrorKind::InUse => {}
+        proof => proof?,
+    }
+    fs::write(&marker, device.path.as_os_str().as_encoded_bytes())
+        .await
+        .map_err(failed(&marker))?;
+    filesystem::format(device, fs_type).await
+}
+
+fn marker(point: &Path) -> PathBuf {
+    point.join(".cloud-controller-formatting")
+}
+
+async fn remove_marker(point: &Path) -> Result<()> {
+    match fs::remove_file(marker(point)).await {
+        Err(error) if error.kind() != NotFound => Err(failed(point)(error)),
+        _ => Ok(()),
+    }
+}
