@@ -1,0 +1,38 @@
+# Every cargo call here names the whole workspace: other selections resolve other features, and
+# rebuild the cloud SDKs.
+
+PROVIDER ?= aws
+BIN := $(or $(CARGO_TARGET_DIR),target)/debug
+
+.PHONY: build demo test interop lint reference packaging
+
+build:
+	cargo build --workspace --locked
+
+# The controller between a real API server and a fake cloud. KEEP=1 leaves them running.
+demo: build
+	$(BIN)/demo $(PROVIDER) $(if $(filter-out 0,$(KEEP)),--keep)
+
+test:
+	cargo test --workspace --locked
+
+# Beside programs that we did not write: Go's providers, moto and Helm.
+interop:
+	cargo test --workspace --locked --test interop -- --ignored
+
+lint:
+	cargo fmt --check
+	cargo clippy --workspace --all-targets -- -D warnings
+
+reference: build
+	for page in flags config annotations metrics storage; do \
+		$(BIN)/cloud-controller reference $$page > docs/reference/$$page.md || exit; \
+	done
+
+# Each of these builds the SDKs again, so they run before a release rather than in CI.
+packaging:
+	cargo check --locked -p cloud-controller --no-default-features --features aws
+	cargo check --locked -p cloud-controller --no-default-features --features azure
+	cargo package --locked --workspace --exclude cloud-mocks --exclude cloud-conformance
+	cargo install --locked --path cloud-controller --root target/installed
+	cargo install --locked --git file://$(CURDIR) cloud-controller --root target/installed --force
