@@ -18,5 +18,6 @@ pub mod process;
 pub mod programs;
 pub mod rbac;
 pub mod tap;
+pub mod tls;
 pub mod wire;
 pub mod world;

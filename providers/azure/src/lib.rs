@@ -1,1 +1,128 @@
 //! The Azure provider of cloud-controller.
+//!
+//! [`Azure`] is the way in. It reads `azure.json` and offers load balancers, instances, instance
+//! tags and routes under the names and tags that cloud-provider-azure uses.
+
+#[macro_use]
+mod setting;
+
+mod arm;
+mod config;
+mod credentials;
+mod instance_tags;
+mod instances;
+mod load_balancers;
+mod machines;
+mod metadata;
+mod resource_tags;
+mod routes;
+mod transport;
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use cloud_api::{
+    CloudProvider, Instance, InstanceTags, Instances, LoadBalancers, ProviderFactory, Reference,
+    Result, Routes, Setup,
+};
+
+use crate::arm::Arm;
+use crate::config::{Config, Endpoints};
+use crate::credentials::{Credentials, Identity};
+use crate::load_balancers::Balancers;
+use crate::transport::Network;
+pub use crate::transport::Transport;
+
+/// `--cloud-provider=azure`.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Azure {
+    transport: Option<Arc<dyn Transport>>,
+}
+
+impl Azure {
+    /// Sends every request through `transport` in place of the network.
+    #[must_use]
+    pub fn with_transport(mut self, transport: impl Transport + 'static) -> Self {
+        self.transport = Some(Arc::new(transport));
+        self
+    }
+
+    fn transport(&self, setup: &Setup) -> Result<Arc<dyn Transport>> {
+        match &self.transport {
+            Some(transport) => Ok(transport.clone()),
+            None => Ok(Arc::new(Network::new(setup)?)),
+        }
+    }
+}
+
+impl fmt::Debug for Azure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Azure").finish_non_exhaustive()
+    }
+}
+
+#[async_trait]
+impl ProviderFactory for Azure {
+    fn name(&self) -> &'static str {
+        "azure"
+    }
+
+    async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>> {
+        let document = config::Document::parse(setup)?;
+        let config = Config::new(&document, setup)?;
+        let identity = Identity::new(&document, setup)?;
+        let transport = self.transport(setup)?;
+        let endpoints = Endpoints::resolve(&document, setup, transport.as_ref()).await?;
+        let credentials = Credentials::new(identity, &endpoints, transport.clone(), setup)?;
+        let arm = Arm::new(endpoints.manager, transport, credentials, &config, setup);
+        let cloud = Arc::new(Cloud { arm, config });
+        Ok(Arc::new(Provider { balancers: Arc::new(Balancers::new(cloud.clone())), cloud }))
+    }
+
+    async fn local_instance(&self, setup: &Setup, node_name: &str) -> Result<Instance> {
+        metadata::local_instance(self.transport(setup)?.as_ref(), setup, node_name).await
+    }
+
+    fn reference(&self) -> Reference {
+        let mut reference = Reference::default();
+        reference.config = config::keys::ALL.to_vec();
+        reference.annotations = load_balancers::annotations::ALL.to_vec();
+        reference.metrics = arm::METRICS.to_vec();
+        reference
+    }
+
+    fn allocates_pod_ranges(&self) -> bool {
+        true
+    }
+}
+
+/// What every capability works with.
+struct Cloud {
+    arm: Arc<Arm>,
+    config: Config,
+}
+
+struct Provider {
+    cloud: Arc<Cloud>,
+    balancers: Arc<Balancers>,
+}
+
+impl CloudProvider for Provider {
+    fn load_balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
+        Some(self.balancers.clone())
+    }
+
+    fn instances(&self) -> Option<Arc<dyn Instances>> {
+        Some(self.cloud.clone())
+    }
+
+    fn instance_tags(&self) -> Option<Arc<dyn InstanceTags>> {
+        Some(self.cloud.clone())
+    }
+
+    fn routes(&self) -> Option<Arc<dyn Routes>> {
+        Some(self.cloud.clone())
+    }
+}

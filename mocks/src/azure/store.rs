@@ -1,0 +1,218 @@
+//! The resources of the fake subscription, and the operations that run on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::document::{children, children_mut, full_type, key, last, list, references, text, top};
+
+pub(super) struct Operation {
+    pub resource: String,
+    pub ends: Instant,
+    pub deletes: bool,
+    pub fails: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Store {
+    /// By lower-cased ID. Sub-resources of network resources live inside their parent.
+    pub resources: BTreeMap<String, Value>,
+    pub operations: Vec<Operation>,
+    running: BTreeSet<usize>,
+    /// What each resource was before each recent change.
+    history: Vec<(Instant, String, Option<Value>)>,
+    pub list_lag: Duration,
+    serial: u32,
+}
+
+impl Store {
+    pub(super) fn next(&mut self) -> u32 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// A resource, or a sub-resource inside one.
+    pub(super) fn find(&self, id: &str) -> Option<&Value> {
+        let id = id.to_lowercase();
+        self.resources.get(&id).or_else(|| {
+            let lists = self.resources.get(&top(&id))?["properties"].as_object()?.values();
+            lists.flat_map(list).find(|child| {
+                child.get("name").is_some() && text(&child["id"]).eq_ignore_ascii_case(&id)
+            })
+        })
+    }
+
+    /// The resources whose innermost type is `kind`.
+    pub(super) fn all<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+        self.resources.values().filter(move |resource| last(text(&resource["type"])) == kind)
+    }
+
+    /// Stores the resource with the values that ARM adds to it and its sub-resources.
+    pub(super) fn put(&mut self, id: &str, mut resource: Value, state: &str) {
+        let etag = format!("W/\"{}\"", self.next());
+        resource["id"] = id.into();
+        super::document::default(&mut resource["name"], last(id));
+        resource["type"] = full_type(id).into();
+        resource["etag"] = etag.clone().into();
+        resource["properties"]["provisioningState"] = state.into();
+        for (kind, items) in resource["properties"].as_object_mut().unwrap() {
+            let items = items.as_array_mut().into_iter().flatten();
+            for child in items.filter(|child| child.get("name").is_some()) {
+                child["id"] = format!("{id}/{kind}/{}", text(&child["name"])).into();
+                child["type"] = format!("{}/{kind}", full_type(id)).into();
+                child["etag"] = etag.clone().into();
+                child["properties"]["provisioningState"] = state.into();
+            }
+        }
+        let before = self.resources.insert(id.to_lowercase(), resource);
+        self.remember(id, before);
+    }
+
+    pub(super) fn remove(&mut self, id: &str) {
+        let before = self.resources.remove(&id.to_lowercase());
+        self.remember(id, before);
+    }
+
+    fn remember(&mut self, id: &str, before: Option<Value>) {
+        if !self.list_lag.is_zero() {
+            self.history.push((Instant::now(), id.to_lowercase(), before));
+        }
+    }
+
+    pub(super) fn set_state(&mut self, id: &str, state: &str) {
+        if let Some(resource) = self.resources.get(&id.to_lowercase()).cloned() {
+            let id = text(&resource["id"]).to_owned();
+            self.put(&id, resource, state);
+        }
+    }
+
+    /// Starts an operation and gives its number.
+    pub(super) fn begin(&mut self, operation: Operation) -> usize {
+        self.set_state(
+            &operation.resource,
+            if operation.deletes { "Deleting" } else { "Updating" },
+        );
+        self.running.insert(self.operations.len());
+        self.operations.push(operation);
+        self.operations.len() - 1
+    }
+
+    pub(super) fn is_busy(&self, id: &str) -> bool {
+        self.running.iter().any(|&n| self.operations[n].resource.eq_ignore_ascii_case(id))
+    }
+
+    /// Ends the operations that are due.
+    pub(super) fn advance(&mut self, now: Instant) {
+        for n in self.running.clone() {
+            let Operation { ref resource, ends, deletes, fails } = self.operations[n];
+            let id = resource.clone();
+            if ends <= now {
+                self.running.remove(&n);
+                match (fails, deletes) {
+                    (true, _) => self.set_state(&id, "Failed"),
+                    (_, true) => self.remove(&id),
+                    _ => self.set_state(&id, "Succeeded"),
+                }
+            }
+        }
+        self.history.retain(|(at, ..)| now - *at < self.list_lag);
+    }
+
+    /// The resources of a collection, as they were `list_lag` ago.
+    pub(super) fn listing(&self, path: &str) -> Vec<&Value> {
+        let path = path.to_lowercase();
+        let scope = path
+            .rsplit_once(if path.matches('/').count() > 8 { "/" } else { "/providers/" })
+            .unwrap()
+            .0;
+        let (scope, kind) = (format!("{scope}/"), last(&path));
+        let nested = path.matches('/').count() > 8;
+        let fits = |id: &str| {
+            id.starts_with(&scope)
+                && id.rsplit('/').nth(1) == Some(kind)
+                && nested == (id.matches('/').count() > 8)
+        };
+        let now = self.resources.iter().filter(|(id, _)| fits(id));
+        let mut seen: BTreeMap<_, _> = now.map(|(id, resource)| (id, Some(resource))).collect();
+        seen.extend(
+            self.history
+                .iter()
+                .rev()
+                .filter(|(_, id, _)| fits(id))
+                .map(|(_, id, old)| (id, old.as_ref())),
+        );
+        seen.into_values().flatten().collect()
+    }
+
+    /// The first other resource that refers to `id`, or to something inside it.
+    pub(super) fn user_of(&self, id: &str) -> Option<String> {
+        let id = id.to_lowercase();
+        let inside = format!("{id}/");
+        let mut others = self.resources.iter().filter(|(other, _)| **other != top(&id));
+        let user = others.find(|(_, resource)| {
+            let mut found = Vec::new();
+            references(&resource["properties"], &mut found);
+            found.iter().any(|target| *target == id || target.starts_with(&inside))
+        });
+        user.map(|(id, _)| id.clone())
+    }
+
+    /// By what they refer to, the IDs of the IP configurations and rules that do.
+    pub(super) fn back_references(&self, kind: &str) -> BTreeMap<String, Vec<Value>> {
+        let mut index = BTreeMap::<_, Vec<_>>::new();
+        let lists: &[_] = match kind.to_lowercase().as_str() {
+            "publicipaddresses" => &[
+                ("loadBalancers", "frontendIPConfigurations"),
+                ("networkInterfaces", "ipConfigurations"),
+            ],
+            "loadbalancers" => &[
+                ("loadBalancers", "loadBalancingRules"),
+                ("networkInterfaces", "ipConfigurations"),
+            ],
+            _ => &[],
+        };
+        for (kind, name) in lists {
+            for child in self.all(kind).flat_map(|resource| children(resource, name)) {
+                let mut found = Vec::new();
+                references(&child["properties"], &mut found);
+                for target in BTreeSet::from_iter(found) {
+                    index.entry(target).or_default().push(json!({ "id": child["id"] }));
+                }
+            }
+        }
+        index
+    }
+
+    /// The resource as a reader sees it.
+    pub(super) fn render(resource: &Value, index: &BTreeMap<String, Vec<Value>>) -> Value {
+        let mut resource = resource.clone();
+        let users = |of: &Value| index.get(&key(of)).cloned().unwrap_or_default();
+        match last(text(&resource["type"])) {
+            "publicIPAddresses" => {
+                if let Some(user) = users(&resource).pop() {
+                    resource["properties"]["ipConfiguration"] = user;
+                }
+            }
+            "loadBalancers" => {
+                for name in ["frontendIPConfigurations", "backendAddressPools", "probes"] {
+                    for child in children_mut(&mut resource, name) {
+                        let (rules, members): (Vec<_>, Vec<_>) = users(child)
+                            .into_iter()
+                            .partition(|user| key(user).contains("/loadbalancingrules/"));
+                        for (field, users) in
+                            [("loadBalancingRules", rules), ("backendIPConfigurations", members)]
+                        {
+                            if !users.is_empty() {
+                                child["properties"][field] = users.into();
+                            }
+                        }
+                    }
+                }
+            }
+            _ => {}
+        }
+        resource
+    }
+}

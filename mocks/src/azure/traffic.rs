@@ -1,0 +1,223 @@
+//! What clients and people would find in the fake: who is reached, and what is left over.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+
+use serde_json::Value;
+
+use super::document::{both, children, key, last, list, references, text};
+use super::store::Store;
+use crate::cloud::{Balancer, Listener};
+
+/// The start of the names that a Service's resources have.
+pub(super) fn prefix(uid: &str) -> String {
+    format!("a{}", uid.replace('-', "")).chars().take(32).collect()
+}
+
+fn of_a_service(name: &str) -> bool {
+    name.split('-').any(|part| part.len() == 32 && part.starts_with('a'))
+}
+
+impl Store {
+    /// Each IP configuration of each machine, with its Node's name.
+    fn configurations(&self) -> impl Iterator<Item = (&str, &Value)> {
+        self.all("networkInterfaces").flat_map(|interface| {
+            let machine = self.find(&key(&interface["properties"]["virtualMachine"]));
+            let name = machine
+                .map_or("", |machine| text(&machine["properties"]["osProfile"]["computerName"]));
+            children(interface, "ipConfigurations").iter().map(move |c| (name, &c["properties"]))
+        })
+    }
+
+    /// The addresses of a pool's members, by Node name.
+    fn members(&self, pool_id: &str) -> BTreeMap<String, String> {
+        let listed = self
+            .find(pool_id)
+            .map_or(&[][..], |pool| children(pool, "loadBalancerBackendAddresses"));
+        let inside = self.configurations().filter(|(_, c)| {
+            list(&c["loadBalancerBackendAddressPools"]).iter().any(|pool| key(pool) == pool_id)
+                || listed
+                    .iter()
+                    .any(|entry| entry["properties"]["ipAddress"] == c["privateIPAddress"])
+        });
+        inside.map(|(name, c)| (name.to_owned(), text(&c["privateIPAddress"]).to_owned())).collect()
+    }
+
+    fn address(&self, frontend: &Value) -> String {
+        let public = self.find(&key(&frontend["properties"]["publicIPAddress"]));
+        text(public.map_or(
+            &frontend["properties"]["privateIPAddress"],
+            |ip| &ip["properties"]["ipAddress"],
+        ))
+        .into()
+    }
+
+    fn security_rules(&self) -> Vec<&Value> {
+        let mut rules: Vec<_> =
+            self.all("networkSecurityGroups").flat_map(|g| children(g, "securityRules")).collect();
+        rules.sort_by_key(|rule| rule["properties"]["priority"].as_u64());
+        rules
+    }
+
+    /// The sources that reach the destination. Azure's default rules admit the virtual network.
+    fn sources(
+        &self,
+        protocol: &str,
+        destination: &str,
+        port: u64,
+        internal: bool,
+    ) -> BTreeSet<String> {
+        let mut sources = BTreeSet::new();
+        for rule in self.security_rules() {
+            let has = |field, value: &str| both(rule, field).iter().any(|v| v == value || v == "*");
+            let same = [protocol, "*"].contains(&text(&rule["properties"]["protocol"]));
+            if same
+                && has("destinationAddressPrefix", destination)
+                && has("destinationPortRange", &port.to_string())
+            {
+                if rule["properties"]["access"] == "Deny" {
+                    return sources;
+                }
+                let named = |source: String| {
+                    if source == "Internet" || source == "*" { "0.0.0.0/0".into() } else { source }
+                };
+                sources.extend(both(rule, "sourceAddressPrefix").into_iter().map(named));
+            }
+        }
+        if internal && sources.is_empty() {
+            sources.insert("VirtualNetwork".into());
+        }
+        sources
+    }
+
+    pub(super) fn rules_of<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Value> {
+        let rules =
+            self.all("loadBalancers").flat_map(|balancer| children(balancer, "loadBalancingRules"));
+        rules.filter(move |rule| text(&rule["name"]).starts_with(prefix))
+    }
+
+    pub(super) fn balancer(&self, uid: &str) -> Option<Balancer> {
+        let mut found: Option<Balancer> = None;
+        for rule in self.rules_of(&prefix(uid)).map(|rule| &rule["properties"]) {
+            let frontend = self.find(&key(&rule["frontendIPConfiguration"]))?;
+            let (address, internal) =
+                (self.address(frontend), frontend["properties"]["subnet"].is_object());
+            let balancer = found.get_or_insert(Balancer {
+                address: address.clone(),
+                internal,
+                ..Balancer::default()
+            });
+            if balancer.address != address {
+                continue;
+            }
+            let sources = |to: &str| {
+                self.sources(
+                    text(&rule["protocol"]),
+                    to,
+                    rule["backendPort"].as_u64().unwrap_or(0),
+                    internal,
+                )
+            };
+            let floating = rule["enableFloatingIP"] == true;
+            let mut listener = Listener { sources: sources(&address), ..Listener::default() };
+            for (name, ip) in self.members(&key(&rule["backendAddressPool"])) {
+                let admitted = sources(if floating { &address } else { &ip });
+                listener.reachable.extend((!admitted.is_empty()).then(|| name.clone()));
+                listener.sources.extend(admitted);
+                listener.members.insert(name);
+            }
+            balancer.listeners.insert(rule["frontendPort"].as_u64()? as u16, listener);
+        }
+        found
+    }
+
+    pub(super) fn routes(&self) -> BTreeMap<String, String> {
+        let routes = self
+            .all("routeTables")
+            .flat_map(|table| children(table, "routes"))
+            .map(|r| &r["properties"]);
+        let entry = |route: &Value| {
+            let hop = self
+                .configurations()
+                .find(|(_, c)| c["privateIPAddress"] == route["nextHopIpAddress"]);
+            (text(&route["addressPrefix"]).to_owned(), hop.map_or("", |(name, _)| name).to_owned())
+        };
+        routes.filter(|route| route["nextHopType"] == "VirtualAppliance").map(entry).collect()
+    }
+
+    pub(super) fn leftovers(&self) -> Vec<String> {
+        let mut left = Vec::new();
+        for resource in self.resources.values() {
+            let (kind, name) = (last(text(&resource["type"])), text(&resource["name"]));
+            let tagged = ["k8s-azure-service", "service", "k8s-azure-owner-service"]
+                .iter()
+                .any(|tag| !text(&resource["tags"][tag]).is_empty());
+            let frontends = children(resource, "frontendIPConfigurations");
+            if tagged
+                || (kind == "loadBalancers"
+                    && frontends.iter().all(|f| of_a_service(text(&f["name"]))))
+            {
+                left.push(format!("{kind} {name}"));
+            }
+            for list in
+                ["frontendIPConfigurations", "loadBalancingRules", "probes", "securityRules"]
+            {
+                let names = children(resource, list).iter().map(|child| text(&child["name"]));
+                let ours = |name: &&str| {
+                    of_a_service(name)
+                        || ["k8s-azure-lb", "shared-", "cluster-service"]
+                            .iter()
+                            .any(|p| name.starts_with(p))
+                };
+                left.extend(names.filter(ours).map(|name| format!("{list} {name}")));
+            }
+            let mut targets = Vec::new();
+            references(&resource["properties"], &mut targets);
+            let dangling = targets
+                .iter()
+                .filter(|id| id.contains("/backendaddresspools/") && self.find(id).is_none());
+            left.extend(dangling.map(|pool| format!("{name} in {pool}")));
+        }
+        left
+    }
+
+    pub(super) fn describe(&self) -> String {
+        let mut out = String::new();
+        for balancer in self.all("loadBalancers") {
+            writeln!(out, "load balancer {}", text(&balancer["name"])).unwrap();
+            for frontend in children(balancer, "frontendIPConfigurations") {
+                writeln!(out, "  frontend {}", self.address(frontend)).unwrap();
+                for rule in
+                    children(balancer, "loadBalancingRules").iter().map(|rule| &rule["properties"])
+                {
+                    if key(&rule["frontendIPConfiguration"]) == key(frontend) {
+                        let (protocol, distribution) =
+                            (text(&rule["protocol"]), text(&rule["loadDistribution"]));
+                        writeln!(
+                            out,
+                            "    rule {protocol} {}, loadDistribution {distribution}",
+                            rule["frontendPort"]
+                        )
+                        .unwrap();
+                    }
+                }
+            }
+            for pool in children(balancer, "backendAddressPools") {
+                let members = Vec::from_iter(self.members(&key(pool)).into_keys());
+                writeln!(out, "  pool {}: {}", text(&pool["name"]), members.join(", ")).unwrap();
+            }
+        }
+        for (index, rule) in self.security_rules().into_iter().enumerate() {
+            let [from, to, ports] =
+                ["sourceAddressPrefix", "destinationAddressPrefix", "destinationPortRange"]
+                    .map(|f| both(rule, f).join(", "));
+            let (access, protocol) = (
+                text(&rule["properties"]["access"]).to_lowercase(),
+                text(&rule["properties"]["protocol"]),
+            );
+            let heading = if index == 0 { "security group\n" } else { "" };
+            writeln!(out, "{heading}  {access} {protocol} {ports} from {from} to {to}").unwrap();
+        }
+        out
+    }
+}

@@ -1,0 +1,74 @@
+//! Resource Manager's errors, sorted by what the caller should do.
+
+use cloud_api::{Error, ErrorKind};
+use serde_json::Value;
+
+use super::Json;
+
+const STALE: &str = "PreconditionFailed";
+const BUSY: [&str; 4] = [
+    "RetryableError",
+    "RetryableErrorDueToAnotherOperation",
+    "AnotherOperationInProgress",
+    "OperationPreempted",
+];
+const SUPERSEDED: [&str; 2] = ["Canceled", "CanceledAndSupersededDueToAnotherOperation"];
+const MISSING: [&str; 4] =
+    ["ResourceNotFound", "NotFound", "ParentResourceNotFound", "ResourceGroupNotFound"];
+
+/// The error in the body of an answer, or of a failed operation, whose status is 200.
+pub(super) fn from_body(status: u16, body: &Value) -> Error {
+    let error = body.at("error");
+    let details = error.items("details");
+    let any_of = |codes: &[&str]| {
+        details.iter().chain([error]).any(|part| codes.contains(&part.text("code")))
+    };
+    let mut code = error.filled("code").map_or_else(|| format!("HTTP {status}"), str::to_owned);
+    let mut message = format!("{code}: {}", error.filled("message").unwrap_or("no reason given"));
+    for detail in details {
+        message += &format!(" ({}: {})", detail.text("code"), detail.text("message"));
+    }
+    let quota = ["Quota", "LimitReached", "LimitExceeded"].iter().any(|word| code.contains(word));
+    let kind = match status {
+        _ if status == 412 || any_of(&SUPERSEDED) || body.is("status", "Canceled") => {
+            code = STALE.into();
+            ErrorKind::Busy
+        }
+        _ if any_of(&BUSY) => {
+            code = BUSY[0].into();
+            ErrorKind::Busy
+        }
+        429 => ErrorKind::Busy,
+        401 | 403 => ErrorKind::Denied,
+        _ if quota => ErrorKind::Exhausted,
+        408 | 500.. => ErrorKind::Transient,
+        _ if code.starts_with("Internal") => ErrorKind::Transient,
+        _ => ErrorKind::Unready,
+    };
+    // A scale set answers so for an instance that it no longer has.
+    if status == 400 && message.contains("not an active Virtual Machine Scale Set VM") {
+        code = MISSING[0].into();
+    }
+    Error::new(kind, message).with_code(code)
+}
+
+/// Whether the resource changed since it was read: read it again, and plan again.
+pub(crate) fn is_stale(error: &Error) -> bool {
+    error.code() == Some(STALE)
+}
+
+/// Whether another operation holds the resource. That is not throttling.
+pub(super) fn is_busy(error: &Error) -> bool {
+    error.code() == Some(BUSY[0])
+}
+
+/// Whether Azure says that there is no such resource. A bare 404 could be anybody's.
+pub(crate) fn is_missing(error: &Error) -> bool {
+    error.code().is_some_and(|code| MISSING.contains(&code))
+}
+
+/// Whether a write was refused for what it holds, so that a part of it might pass.
+pub(crate) fn is_about_content(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Unready | ErrorKind::Exhausted)
+        || matches!(error.code(), Some("LinkedAuthorizationFailed" | "RequestDisallowedByPolicy"))
+}

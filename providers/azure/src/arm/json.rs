@@ -1,0 +1,103 @@
+//! Resources as raw JSON, so that writing one back keeps the properties that we do not know.
+
+use serde_json::{Map, Value};
+
+/// Access by paths such as `properties/probe/id`. Absent, null and empty all read the same.
+pub(crate) trait Json {
+    fn at(&self, path: &str) -> &Value;
+
+    /// The place at `path`, made if need be.
+    fn slot(&mut self, path: &str) -> &mut Value;
+
+    fn text(&self, path: &str) -> &str {
+        self.at(path).as_str().unwrap_or_default()
+    }
+
+    fn filled(&self, path: &str) -> Option<&str> {
+        Some(self.text(path)).filter(|text| !text.is_empty())
+    }
+
+    /// Whether the text is `expected` in any case, as Azure compares names, IDs and enums.
+    fn is(&self, path: &str, expected: &str) -> bool {
+        self.text(path).eq_ignore_ascii_case(expected)
+    }
+
+    fn flag(&self, path: &str) -> bool {
+        self.at(path).as_bool().unwrap_or(false)
+    }
+
+    fn number(&self, path: &str) -> u64 {
+        self.at(path).as_u64().unwrap_or(0)
+    }
+
+    fn items(&self, path: &str) -> &[Value] {
+        self.at(path).as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn texts(&self, path: &str) -> impl Iterator<Item = &str> {
+        self.items(path).iter().filter_map(Value::as_str)
+    }
+
+    /// A scalar, for people.
+    fn shown(&self, path: &str) -> String {
+        match self.at(path) {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            other => other.to_string(),
+        }
+    }
+
+    fn name(&self) -> &str {
+        self.text("name")
+    }
+
+    fn id(&self) -> &str {
+        self.text("id")
+    }
+
+    fn in_state(&self, state: &str) -> bool {
+        self.is("properties/provisioningState", state)
+    }
+
+    /// Whether an operation on the resource is still running.
+    fn in_flux(&self) -> bool {
+        ["Creating", "Updating", "Deleting"].iter().any(|state| self.in_state(state))
+    }
+
+    fn set(&mut self, path: &str, value: impl Into<Value>) {
+        *self.slot(path) = value.into();
+    }
+
+    /// Removes one of the `properties`.
+    fn unset(&mut self, property: &str) {
+        if let Some(properties) = self.slot("properties").as_object_mut() {
+            properties.remove(property);
+        }
+    }
+}
+
+impl Json for Value {
+    fn at(&self, path: &str) -> &Value {
+        path.split('/').fold(self, |value, key| value.get(key).unwrap_or(&Value::Null))
+    }
+
+    fn slot(&mut self, path: &str) -> &mut Value {
+        path.split('/').fold(self, |value, key| {
+            if !value.is_object() {
+                *value = Value::Object(Map::new());
+            }
+            &mut value[key]
+        })
+    }
+}
+
+/// An SDK model as JSON.
+pub(crate) fn from_model(model: &impl serde::Serialize) -> Value {
+    // The models hold only text, numbers and lists, which always serialise.
+    serde_json::to_value(model).unwrap_or_default()
+}
+
+/// Of several interfaces or IP configurations, the index of the primary one.
+pub(crate) fn primary(items: &[Value]) -> usize {
+    items.iter().position(|item| item.flag("properties/primary")).unwrap_or(0)
+}

@@ -1,0 +1,109 @@
+//! Reading one resource, a collection, or many resources in few calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use cloud_api::{Error, ErrorKind, Result};
+use futures::future::join_all;
+use http::Method;
+use serde_json::Value;
+
+use super::{Arm, Call, Json, describe, failure, id};
+
+/// From this many resources of one collection on, it is listed.
+const WORTH_LISTING: usize = 4;
+const MAX_PAGES: usize = 10_000;
+const SETTLE_PAUSE: Duration = Duration::from_secs(1);
+const SETTLE_TRIES: usize = 60;
+
+/// The answers of [`Arm::get_many`].
+#[derive(Default)]
+pub(crate) struct Fetched(BTreeMap<String, Result<Option<Value>>>);
+
+impl Fetched {
+    /// The resource; `None` if Azure says that it does not exist.
+    pub(crate) fn get(&self, id: &str) -> Result<Option<&Value>> {
+        match self.0.get(&id.to_lowercase()) {
+            Some(answer) => answer.as_ref().map(Option::as_ref).map_err(Error::clone),
+            None => Err(Error::transient(format!("{id} was not read"))),
+        }
+    }
+
+    pub(crate) fn found(&self) -> impl Iterator<Item = &Value> {
+        self.0.values().flatten().flatten()
+    }
+}
+
+impl Arm {
+    /// The resource; `None` if Azure says that it does not exist.
+    pub(crate) async fn get(&self, id: &str) -> Result<Option<Value>> {
+        match self.send(&Call::get(self.url(id, &Method::GET)?)).await {
+            Ok(reply) if reply.body.is_object() => Ok(Some(reply.body)),
+            Ok(_) => {
+                Err(Error::transient("the answer is empty").context(describe(&Method::GET, id)))
+            }
+            Err(error) if failure::is_missing(&error) => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The resource once no operation runs on it, such as one that we began before a restart.
+    pub(crate) async fn get_settled(&self, id: &str) -> Result<Option<Value>> {
+        for _ in 0..SETTLE_TRIES {
+            match self.get(id).await? {
+                Some(resource) if resource.in_flux() => tokio::time::sleep(SETTLE_PAUSE).await,
+                settled => return Ok(settled),
+            }
+        }
+        let message = format!("another operation is still running on {}", id::name_of(id));
+        Err(Error::new(ErrorKind::Busy, message))
+    }
+
+    /// All pages of a collection. A listing may lag behind writes; [`Arm::get`] confirms.
+    pub(crate) async fn list(&self, collection: &str) -> Result<Vec<Value>> {
+        let (mut url, mut items) = (self.url(collection, &Method::GET)?, Vec::new());
+        for _ in 0..MAX_PAGES {
+            let mut page = match self.send(&Call::get(url)).await {
+                Err(error) if items.is_empty() && failure::is_missing(&error) => return Ok(items),
+                answer => answer?.body,
+            };
+            let Value::Array(more) = page.slot("value").take() else { break };
+            items.extend(more);
+            match page.filled("nextLink") {
+                Some(link) => url = self.follow(link)?,
+                None => return Ok(items),
+            }
+        }
+        Err(Error::transient("the listing is malformed")
+            .context(describe(&Method::GET, collection)))
+    }
+
+    /// Many resources, by listing where that is cheaper. Absence is always confirmed.
+    pub(crate) async fn get_many(&self, ids: impl IntoIterator<Item = String>) -> Fetched {
+        let mut collections = BTreeMap::<String, BTreeSet<String>>::new();
+        for id in ids {
+            collections.entry(id::collection_of(&id).to_lowercase()).or_default().insert(id);
+        }
+        let answers = join_all(collections.into_values().map(|ids| self.get_siblings(ids))).await;
+        Fetched(answers.into_iter().flatten().collect())
+    }
+
+    async fn get_siblings(&self, ids: BTreeSet<String>) -> Vec<(String, Result<Option<Value>>)> {
+        let listing = match ids.first().filter(|_| ids.len() >= WORTH_LISTING) {
+            Some(first) => self.list(&id::collection_of(first)).await,
+            None => Ok(Vec::new()),
+        };
+        let mut listed: BTreeMap<_, _> = match listing {
+            Ok(items) => items.into_iter().map(|item| (item.id().to_lowercase(), item)).collect(),
+            Err(error) => {
+                return ids.iter().map(|id| (id.to_lowercase(), Err(error.clone()))).collect();
+            }
+        };
+        let answers = ids.into_iter().map(|id| {
+            let key = id.to_lowercase();
+            let item = listed.remove(&key);
+            async move { (key, if item.is_some() { Ok(item) } else { self.get(&id).await }) }
+        });
+        join_all(answers).await
+    }
+}

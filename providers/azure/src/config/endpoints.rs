@@ -1,0 +1,101 @@
+//! Which hosts serve Resource Manager and sign-in.
+
+use cloud_api::{Error, Result, Setup};
+use serde_json::Value;
+use url::Url;
+
+use super::{Document, keys};
+use crate::arm::Json;
+use crate::transport::{self, Transport};
+
+pub(super) const STACK_CLOUD: &str = "azurestackcloud";
+const ENVIRONMENT_FILE: &str = "AZURE_ENVIRONMENT_FILEPATH";
+
+pub(crate) struct Endpoints {
+    pub manager: Url,
+    pub login: Url,
+    audience: String,
+}
+
+impl Endpoints {
+    /// The built-in cloud, overridden by discovery and then by the environment file.
+    pub(crate) async fn resolve(
+        document: &Document,
+        setup: &Setup,
+        transport: &dyn Transport,
+    ) -> Result<Self> {
+        let cloud = cloud_name(document)?;
+        let file = setup.var(ENVIRONMENT_FILE).filter(|_| cloud == STACK_CLOUD);
+        let file = file.map(read_environment).transpose()?;
+        let mut endpoints = Self::built_in(&cloud)?;
+
+        if let Some(address) = document.read(&keys::MANAGER_ENDPOINT, |text| web_url(text).ok())? {
+            let path = format!("{}/metadata/endpoints", address.path().trim_end_matches('/'));
+            let url = transport::at(&address, &path, Some("api-version=2019-05-01"));
+            let clouds = transport::get_json(transport, http::Request::get(url.as_str())).await;
+            let clouds = clouds.map_err(|e| e.context(keys::MANAGER_ENDPOINT.name))?;
+            let named = |entry: &&Value| cloud.is_empty() || entry.is("name", &cloud);
+            match clouds.as_array().into_iter().flatten().find(named) {
+                Some(entry) => {
+                    endpoints.manager =
+                        entry.filled("resourceManager").map_or(Ok(address), web_url)?;
+                    endpoints.login = web_url(entry.text("authentication/loginEndpoint"))?;
+                    let audience = entry.texts("authentication/audiences").next();
+                    endpoints.audience = audience.unwrap_or(endpoints.manager.as_str()).to_owned();
+                }
+                None => tracing::warn!(%url, cloud, "discovery does not list this cloud"),
+            }
+        }
+        if let Some(file) = file {
+            let url = |text| web_url(text).map_err(|e| e.context(ENVIRONMENT_FILE));
+            let manager = file.filled("resourcemanagerendpoint");
+            if let Some((manager, audience)) = manager.zip(file.filled("tokenaudience")) {
+                (endpoints.manager, endpoints.audience) = (url(manager)?, audience.to_owned());
+            }
+            if let Some(login) = file.filled("activedirectoryendpoint") {
+                endpoints.login = url(login)?;
+            }
+        }
+        Ok(endpoints)
+    }
+
+    fn built_in(cloud: &str) -> Result<Self> {
+        let (manager, login) = match cloud {
+            "azurechinacloud" => ("management.chinacloudapi.cn", "login.chinacloudapi.cn"),
+            "azureusgovernment" | "azureusgovernmentcloud" => {
+                ("management.usgovcloudapi.net", "login.microsoftonline.us")
+            }
+            _ => ("management.azure.com", "login.microsoftonline.com"),
+        };
+        let audience = format!("https://{manager}");
+        Ok(Self {
+            manager: web_url(&audience)?,
+            login: web_url(&format!("https://{login}"))?,
+            audience,
+        })
+    }
+
+    /// What tokens are asked for.
+    pub(crate) fn scope(&self) -> String {
+        format!("{}/.default", self.audience.trim_end_matches('/'))
+    }
+}
+
+pub(super) fn cloud_name(document: &Document) -> Result<String> {
+    Ok(document.read(&keys::CLOUD, |text| Some(text.to_lowercase()))?.unwrap_or_default())
+}
+
+fn web_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or_else(|| Error::invalid(format!("{text:?} is not an http or https URL")))
+}
+
+/// The file's keys, lower-cased.
+fn read_environment(path: &str) -> Result<Value> {
+    let bad = |why: String| Error::invalid(format!("{ENVIRONMENT_FILE}: {path}: {why}"));
+    let text = std::fs::read_to_string(path).map_err(|e| bad(e.to_string()))?;
+    let keys: serde_json::Map<String, Value> =
+        serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|e| bad(e.to_string()))?;
+    Ok(keys.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect())
+}

@@ -1,0 +1,209 @@
+//! Who belongs in a backend pool, and how a pool or a machine has to change for that.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use cloud_api::{Action, Change, Cluster, IpFamily, Node};
+use serde_json::{Value, json};
+
+use super::{POOLS, names};
+use crate::arm::{Edit, Json, Step, ancestor, name_of, primary, scale_set_of};
+use crate::config::Config;
+use crate::instances::power_state;
+use crate::machines::{IP_CONFIGURATIONS, configuration_for, is_unmanaged};
+
+const ADDRESSES: &str = "properties/loadBalancerBackendAddresses";
+const MEMBERSHIPS: &str = "properties/loadBalancerBackendAddressPools";
+const SET_PROFILE: &str = "properties/virtualMachineProfile/networkProfile";
+const INSTANCE_PROFILE: &str = "properties/networkProfileConfiguration";
+const INTERFACES: &str = "networkInterfaceConfigurations";
+
+/// One of the cluster's own pools.
+pub(crate) struct Pool {
+    pub id: String,
+    pub family: IpFamily,
+    pub resource: Value,
+    /// Whether an outbound rule uses it, so that machines rely on it before they are Nodes.
+    pub outbound: bool,
+}
+
+impl Pool {
+    pub(crate) fn all(config: &Config, balancer: &Value) -> Vec<Self> {
+        let pool = |family| {
+            let name = names::pool(&config.cluster, family);
+            let resource =
+                balancer.items(POOLS).iter().find(|pool| pool.is("name", &name))?.clone();
+            let id = format!("{}/backendAddressPools/{name}", balancer.id());
+            let mut rules = balancer.items("properties/outboundRules").iter();
+            let outbound = rules.any(|rule| rule.is("properties/backendAddressPool/id", &id));
+            Some(Self { id, family, resource, outbound })
+        };
+        [IpFamily::V4, IpFamily::V6].into_iter().filter_map(pool).collect()
+    }
+
+    /// The interfaces and scale set instances that name the pool, by lower-cased ID.
+    pub(crate) fn holders(&self) -> BTreeMap<String, String> {
+        let holder = |configuration: &Value| {
+            let id = configuration.id();
+            let id = ancestor(id, if scale_set_of(id).is_some() { 2 } else { 1 });
+            (id.to_lowercase(), id.to_owned())
+        };
+        self.resource.items("properties/backendIPConfigurations").iter().map(holder).collect()
+    }
+}
+
+/// The Nodes behind the load balancers; `None` if members must stay as they are.
+pub(crate) fn backends(config: &Config, cluster: &Cluster) -> Option<Vec<Arc<Node>>> {
+    let control_plane = |node: &Node| {
+        ["control-plane", "master"]
+            .iter()
+            .any(|role| node.labels.contains_key(&format!("node-role.kubernetes.io/{role}")))
+            || node.labels.get("kubernetes.io/role").is_some_and(|role| role == "master")
+    };
+    let exclude = config.exclude_control_plane || config.pools_hold_addresses;
+    let mut nodes = cluster.backends()?;
+    nodes.retain(|node| !(is_unmanaged(node) || exclude && control_plane(node)));
+    Some(nodes)
+}
+
+/// The Node's first address of each family.
+pub(super) fn addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
+    [true, false].into_iter().filter_map(|v4| node.internal_ips().find(|ip| ip.is_ipv4() == v4))
+}
+
+/// Makes the pool hold exactly the addresses of `nodes`.
+pub(crate) fn by_address(
+    config: &Config,
+    family: IpFamily,
+    pool: &Value,
+    nodes: &[Arc<Node>],
+) -> Option<Step> {
+    let of = |node: &Node| addresses(node).find(|ip| IpFamily::of(*ip) == family);
+    let mut missing: BTreeMap<_, _> =
+        nodes.iter().filter_map(|n| Some((of(n)?, &n.name))).collect();
+    let (mut entries, mut removed) = (Vec::new(), Vec::new());
+    for entry in pool.items(ADDRESSES) {
+        // An entry without an address stands for an interface, and cannot be written.
+        let Ok(ip) = entry.text("properties/ipAddress").parse::<IpAddr>() else { continue };
+        match missing.remove(&ip) {
+            Some(_) => entries.push(entry.clone()),
+            None => removed.push(ip.to_string()),
+        }
+    }
+    let added: Vec<_> = missing.keys().map(ToString::to_string).collect();
+    let change = Change::new(Action::Update, "backend pool", pool.name());
+    let change = change.field("added", "", added.join(",")).field("removed", "", removed.join(","));
+    entries.extend(
+        missing.iter().map(|(ip, name)| json!({ "name": name, "properties": { "ipAddress": ip } })),
+    );
+    let mut body = pool.clone();
+    // Azure takes the network on the pool or on its entries, never on both.
+    for entry in &mut entries {
+        entry.unset("virtualNetwork");
+    }
+    body.unset("virtualNetwork");
+    if !entries.is_empty() {
+        body.set("properties/virtualNetwork/id", config.vnet_id.clone());
+    }
+    body.set(ADDRESSES, entries);
+    (!change.fields.is_empty()).then(|| Step::new(Edit::PutAndForget(body), change))
+}
+
+/// Makes an interface, a scale set or one of its instances join (`true`) or leave pools.
+pub(crate) fn by_machine(
+    config: &Config,
+    resource: &Value,
+    moves: &[(&Pool, bool)],
+) -> Option<Step> {
+    let (kind, profile) = match scale_set_of(resource.id()) {
+        None => ("network interface", None),
+        Some(set) if set.len() == resource.id().len() => ("scale set", Some(SET_PROFILE)),
+        Some(_) => ("scale set instance", Some(INSTANCE_PROFILE)),
+    };
+    let can_join = match profile {
+        None => !resource.in_state("Failed"),
+        Some(SET_PROFILE) => true,
+        _ => power_state(resource)
+            .is_some_and(|state| ["running", "starting"].contains(&state.as_str())),
+    };
+    if resource.in_state("Deleting") {
+        return None;
+    }
+    let mut interfaces = match profile {
+        Some(profile) => resource.at(profile).items(INTERFACES).to_vec(),
+        None => vec![resource.clone()],
+    };
+    let main = primary(&interfaces);
+    let mut change = Change::new(Action::Update, kind, resource.name());
+    for &(pool, joins) in moves {
+        let moved = match interfaces.get_mut(main).filter(|_| joins) {
+            Some(interface) => can_join && join(config, interface, pool),
+            None => {
+                interfaces
+                    .iter_mut()
+                    .map(|interface| leave(interface, pool))
+                    .filter(|&left| left)
+                    .count()
+                    > 0
+            }
+        };
+        if moved {
+            let name = format!("{}/{}", name_of(ancestor(&pool.id, 1)), name_of(&pool.id));
+            change = change.field(if joins { "joins" } else { "leaves" }, "", name);
+        }
+    }
+    let body = match profile {
+        None => interfaces.pop()?,
+        // Sending the rest back would need secrets that Azure never returns.
+        Some(profile) => {
+            let mut body = json!({ "location": resource.at("location") });
+            body.set(profile, resource.at(profile).clone());
+            body.set(&format!("{profile}/{INTERFACES}"), interfaces);
+            for kept in ["tags", "properties/hardwareProfile"]
+                .into_iter()
+                .filter(|p| !resource.at(p).is_null())
+            {
+                body.set(kept, resource.at(kept).clone());
+            }
+            body
+        }
+    };
+    (!change.fields.is_empty()).then(|| Step::new(Edit::PutAndForget(body), change))
+}
+
+fn join(config: &Config, interface: &mut Value, pool: &Pool) -> bool {
+    let Some(index) = configuration_for(interface, pool.family) else { return false };
+    let Some(configuration) = interface.slot(IP_CONFIGURATIONS).get_mut(index) else {
+        return false;
+    };
+    let mut pools = configuration.items(MEMBERSHIPS).to_vec();
+    let ours = name_of(&config.balancer_id).to_lowercase();
+    // Azure allows a machine one public and one internal load balancer.
+    let foreign = |other: &Value| {
+        let balancer = name_of(ancestor(other.id(), 1)).to_lowercase();
+        balancer != ours && balancer.strip_suffix("-internal") != Some(&ours)
+    };
+    if pools.iter().any(|other| other.is("id", &pool.id) || foreign(other)) {
+        return false;
+    }
+    pools.push(json!({ "id": pool.id }));
+    configuration.set(MEMBERSHIPS, pools);
+    true
+}
+
+fn leave(interface: &mut Value, pool: &Pool) -> bool {
+    let mut left = false;
+    for configuration in interface.slot(IP_CONFIGURATIONS).as_array_mut().into_iter().flatten() {
+        let (gone, kept): (Vec<_>, Vec<_>) = configuration
+            .items(MEMBERSHIPS)
+            .iter()
+            .cloned()
+            .partition(|other| other.is("id", &pool.id));
+        if !gone.is_empty() {
+            configuration.set(MEMBERSHIPS, kept);
+            left = true;
+        }
+    }
+    left
+}

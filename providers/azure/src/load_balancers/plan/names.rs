@@ -1,0 +1,76 @@
+//! The names of a Service's resources, and who owns a name.
+
+use cloud_api::{IpFamily, Protocol};
+
+use crate::arm::name_of;
+use crate::load_balancers::spec::{Spec, Stack};
+
+/// Azure's 80 characters, less the room for `-IPv6`.
+const LONGEST: usize = 75;
+pub(super) const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
+
+/// The prefix of the Service that a frontend, rule or probe would belong to.
+pub(crate) fn owner(name: &str) -> String {
+    name.split('-').next().unwrap_or(name).to_lowercase()
+}
+
+/// Whether some Service, perhaps a deleted one, gave the name.
+pub(crate) fn is_of_a_service(name: &str) -> bool {
+    let owner = owner(name);
+    owner.len() == 32 && owner.starts_with('a') && owner.bytes().all(|b| b.is_ascii_hexdigit())
+}
+
+pub(super) fn cut(text: &str, length: usize) -> String {
+    text.chars().take(length).collect()
+}
+
+pub(crate) fn pool(cluster: &str, family: IpFamily) -> String {
+    if family == IpFamily::V6 { format!("{cluster}-IPv6") } else { cluster.to_owned() }
+}
+
+pub(super) fn frontend(prefix: &str, subnet: Option<&str>) -> String {
+    let name = subnet.map_or_else(|| prefix.to_owned(), |subnet| format!("{prefix}-{subnet}"));
+    let mut short = cut(&name, LONGEST);
+    if short != name && !short.ends_with(char::is_alphabetic) {
+        short.pop();
+        short.push('_');
+    }
+    short
+}
+
+pub(super) fn rule(
+    prefix: &str,
+    spec: &Spec,
+    stack: &Stack,
+    protocol: Protocol,
+    port: u16,
+) -> String {
+    let tail = format!("-{protocol}-{port}");
+    let room = LONGEST.saturating_sub(prefix.len() + tail.len() + 1);
+    let subnet = spec.subnet.as_ref().map(|subnet| format!("-{}", cut(subnet, room)));
+    format!("{prefix}{}{tail}{}", subnet.unwrap_or_default(), stack.suffix)
+}
+
+pub(crate) fn public_ip(cluster: &str, prefix: &str, prefix_id: Option<&str>) -> String {
+    let tail = prefix_id.map(|id| format!("-{}", name_of(id))).unwrap_or_default();
+    cut(&format!("{cluster}-{prefix}{tail}"), LONGEST)
+}
+
+/// The names that a stack's resource may have, the usual one first. The others come about when
+/// a Service gains or loses a family, which must not cost it its address.
+pub(super) fn variants(base: &str, stack: &Stack) -> [String; 3] {
+    [format!("{base}{}", stack.suffix), base.to_owned(), format!("{base}-{}", stack.family)]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_frontend_name_is_cut_and_ends_in_a_letter_or_an_underscore() {
+        let prefix = "a".repeat(32);
+        let name = frontend(&prefix, Some(&"1".repeat(60)));
+        assert_eq!(name, format!("{prefix}-{}_", "1".repeat(41)));
+        assert_eq!(frontend(&prefix, Some("s1")), format!("{prefix}-s1"));
+    }
+}

@@ -1,0 +1,65 @@
+//! Who may connect to a Service.
+
+use std::collections::BTreeSet;
+
+use cloud_api::{Error, IpNet, Result};
+
+use super::reader::Reader;
+use crate::load_balancers::annotations as known;
+
+pub(crate) const INTERNET: &str = "Internet";
+
+/// Empty if the Service needs nothing of the security group.
+#[derive(Debug, Default)]
+pub(crate) struct Access {
+    pub service_tags: BTreeSet<String>,
+    /// Aggregated, of both families.
+    pub ranges: Vec<IpNet>,
+    pub deny_others: bool,
+}
+
+impl Access {
+    pub(super) fn read(reader: &Reader, internal: bool) -> Result<Self> {
+        if reader.switch(known::NO_SECURITY_RULES) {
+            return Ok(Self::default());
+        }
+        let mut ranges = reader.list(known::ALLOWED_RANGES, range)?;
+        ranges.extend(reader.list(known::SOURCE_RANGES, range)?);
+        let field = &reader.service.source_ranges;
+        if !field.is_empty() && !ranges.is_empty() {
+            return Err(Error::invalid(format!(
+                "spec.loadBalancerSourceRanges cannot be combined with {} or {}",
+                known::ALLOWED_RANGES.name,
+                known::SOURCE_RANGES.name
+            )));
+        }
+        for text in field {
+            ranges.push(range(text.trim()).ok_or_else(|| {
+                Error::invalid(format!(
+                    "spec.loadBalancerSourceRanges: {text:?} is not a CIDR range without host \
+                     bits, such as 203.0.113.0/24"
+                ))
+            })?);
+        }
+        let tag = |text: &str| (!text.contains(char::is_whitespace)).then(|| text.to_owned());
+        let mut service_tags = BTreeSet::from_iter(reader.list(known::SERVICE_TAGS, tag)?);
+        if !internal && ranges.is_empty() && service_tags.is_empty() {
+            service_tags.insert(INTERNET.into());
+        }
+        let deny_others = reader.switch(known::DENY_OTHERS);
+        if deny_others && ranges.is_empty() {
+            reader.inert(&[known::DENY_OTHERS], "without source ranges");
+        }
+        let deny_others = deny_others && !ranges.is_empty();
+        Ok(Self { service_tags, ranges: IpNet::aggregate(&ranges), deny_others })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.service_tags.is_empty() && self.ranges.is_empty()
+    }
+}
+
+/// Dropping host bits would admit more than was typed.
+fn range(text: &str) -> Option<IpNet> {
+    text.parse().ok().filter(|range: &IpNet| range.trunc() == *range)
+}

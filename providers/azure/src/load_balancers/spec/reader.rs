@@ -1,0 +1,110 @@
+//! Reads annotations and collects the warnings about them.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use cloud_api::{Annotations, Error, Result, Service, Setting, Warning};
+
+use crate::arm::is_name;
+use crate::load_balancers::annotations as known;
+
+const PREFIX: &str = "service.beta.kubernetes.io/";
+
+/// An annotation, of one port if its name has a place for that.
+#[derive(Clone, Copy)]
+pub(super) struct Key(pub Setting, pub u16);
+
+impl From<Setting> for Key {
+    fn from(setting: Setting) -> Self {
+        Self(setting, 0)
+    }
+}
+
+impl Key {
+    fn name(&self) -> String {
+        self.0.name.replace("<n>", &self.1.to_string())
+    }
+
+    fn refuse(&self, value: &str) -> Error {
+        Error::invalid(self.0.refuse(value).to_string().replacen("<n>", &self.1.to_string(), 1))
+    }
+}
+
+pub(super) struct Reader<'a> {
+    pub service: &'a Service,
+    warnings: RefCell<BTreeSet<Warning>>,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(service: &'a Service) -> Self {
+        let of_a_port = |name: &str| {
+            let rest = name.strip_prefix(PREFIX).and_then(|name| name.strip_prefix("port_"));
+            rest.and_then(|rest| rest.split_once('_')?.0.parse().ok()).is_some_and(|port| {
+                known::ALL.iter().any(|&setting| Key(setting, port).name() == name)
+            })
+        };
+        let ours = |name: &str| {
+            let rest = name.strip_prefix(PREFIX).unwrap_or_default();
+            (rest.starts_with("azure") || rest.starts_with("port_")) && !of_a_port(name)
+        };
+        let warnings = Annotations::new(&service.annotations).unknown(known::ALL, ours);
+        Self { service, warnings: RefCell::new(warnings.into_iter().collect()) }
+    }
+
+    pub(super) fn raw(&self, key: impl Into<Key>) -> Option<&'a str> {
+        self.service.annotations.get(&key.into().name()).map(String::as_str)
+    }
+
+    pub(super) fn text(&self, key: impl Into<Key>) -> Option<&'a str> {
+        self.raw(key).map(str::trim).filter(|text| !text.is_empty())
+    }
+
+    pub(super) fn parse<T>(
+        &self,
+        key: impl Into<Key>,
+        parse: impl FnOnce(&'a str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let key = key.into();
+        self.text(key).map(|text| parse(text).ok_or_else(|| key.refuse(text))).transpose()
+    }
+
+    pub(super) fn name(&self, setting: Setting) -> Result<Option<String>> {
+        self.parse(setting, |text| is_name(text).then(|| text.to_owned()))
+    }
+
+    /// A comma-separated list. One that has only commas is wrong, not empty.
+    pub(super) fn list<T>(
+        &self,
+        setting: Setting,
+        item: impl Fn(&str) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let items = Annotations::new(&self.service.annotations).list(&setting);
+        let all = |_| items.iter().map(|text| item(text)).collect::<Option<Vec<_>>>();
+        Ok(self.parse(setting, |text| all(text).filter(|all| !all.is_empty()))?.unwrap_or_default())
+    }
+
+    /// Anything but `true` in some case means false, as it always has, but not silently.
+    pub(super) fn switch(&self, key: impl Into<Key>) -> bool {
+        let key = key.into();
+        let value = self.parse(key, |text| text.to_lowercase().parse().ok());
+        value.unwrap_or_else(|error| {
+            self.warn("InvalidAnnotation", format!("{error}; it counts as false"));
+            None
+        }) == Some(true)
+    }
+
+    /// Warns about those of `settings` that are set.
+    pub(super) fn inert(&self, settings: &[Setting], why: &str) {
+        for setting in settings.iter().filter(|&&setting| self.text(setting).is_some()) {
+            self.warn("IgnoredAnnotation", format!("{} has no effect {why}", setting.name));
+        }
+    }
+
+    pub(super) fn warn(&self, reason: &'static str, message: String) {
+        self.warnings.borrow_mut().insert(Warning::new(reason, message));
+    }
+
+    pub(super) fn into_warnings(self) -> Vec<Warning> {
+        self.warnings.into_inner().into_iter().collect()
+    }
+}

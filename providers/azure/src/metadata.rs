@@ -1,0 +1,67 @@
+//! The instance metadata service, which describes the machine that this process runs on.
+
+use cloud_api::{Address, AddressKind, Error, Instance, Result, Setup};
+use url::Url;
+
+use crate::arm::Json;
+use crate::instances::zone;
+use crate::machines::MachineId;
+use crate::transport::{self, Transport};
+
+const ENDPOINT_VARIABLE: &str = "AZURE_INSTANCE_METADATA_ENDPOINT";
+const ENDPOINT: &str = "http://169.254.169.254";
+const API_VERSION: &str = "api-version=2021-10-01";
+const SUB_FAULT_DOMAIN: &str = "topology.kubernetes.azure.com/sub-fault-domain";
+
+/// Where the service is.
+pub(crate) fn endpoint(setup: &Setup) -> Result<Url> {
+    let text = setup.var(ENDPOINT_VARIABLE).unwrap_or(ENDPOINT);
+    Url::parse(text).map_err(|e| Error::invalid(format!("{ENDPOINT_VARIABLE}: {text:?}: {e}")))
+}
+
+pub(crate) async fn local_instance(
+    transport: &dyn Transport,
+    setup: &Setup,
+    node_name: &str,
+) -> Result<Instance> {
+    let endpoint = endpoint(setup)?;
+    let request = |path| {
+        let url = transport::at(&endpoint, path, Some(API_VERSION));
+        http::Request::get(url.as_str()).header("metadata", "true")
+    };
+    let answer = transport::get_json(transport, request("/metadata/instance")).await?;
+    let compute = answer.at("compute");
+    let id = MachineId::parse(compute.text("resourceId"))
+        .ok_or_else(|| Error::transient("the metadata service names no virtual machine"))?;
+
+    let mut instance = Instance::new(id.provider_id());
+    let region = compute.text("location").to_lowercase();
+    instance.zone = zone(&region, compute.text("zone"), compute.text("platformFaultDomain"));
+    instance.region = Some(region);
+    instance.instance_type = compute.filled("vmSize").map(str::to_owned);
+    if let Some(domain) = compute.filled("platformSubFaultDomain") {
+        instance.labels.insert(SUB_FAULT_DOMAIN.into(), domain.into());
+    }
+
+    let interface = answer.items("network/interface").first();
+    let families = ["ipv4/ipAddress", "ipv6/ipAddress"];
+    let firsts: Vec<_> = families.iter().filter_map(|f| interface?.items(f).first()).collect();
+    let private: Vec<_> = firsts.iter().filter_map(|ip| ip.filled("privateIpAddress")).collect();
+    if private.is_empty() {
+        return Err(Error::transient("the metadata service lists no private address yet"));
+    }
+    let mut public: Vec<_> =
+        firsts.iter().filter_map(|ip| ip.filled("publicIpAddress")).map(str::to_owned).collect();
+    // A Standard public IP shows only in this document, which a machine may not have at all.
+    if public.is_empty()
+        && let Ok(more) = transport::get_json(transport, request("/metadata/loadbalancer")).await
+    {
+        let mapped = more.items("loadbalancer/publicIpAddresses").iter();
+        let ours = mapped.filter(|pair| private.contains(&pair.text("privateIpAddress")));
+        public.extend(ours.filter_map(|pair| pair.filled("frontendIpAddress")).map(str::to_owned));
+    }
+    instance.addresses.extend(private.iter().map(|ip| Address::new(AddressKind::InternalIp, *ip)));
+    instance.addresses.push(Address::new(AddressKind::Hostname, node_name));
+    instance.addresses.extend(public.iter().map(|ip| Address::new(AddressKind::ExternalIp, ip)));
+    Ok(instance)
+}

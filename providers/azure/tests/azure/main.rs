@@ -1,0 +1,55 @@
+//! The provider on a fake Azure in this process, under the published role and on paused time.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "these are tests")]
+
+use cloud_api::{ConfigFile, Result, async_trait};
+use cloud_controller_azure::{Azure, Transport};
+use cloud_mocks::azure::{Manager, MockAzure};
+use cloud_mocks::wire::{Request, Response, Wire};
+use serde_json::{Value, json};
+
+type Rig = cloud_conformance::Rig<MockAzure>;
+
+struct InProcess(Wire<Manager>);
+
+#[async_trait]
+impl Transport for InProcess {
+    async fn send(&self, request: Request) -> Result<Response> {
+        assert_eq!(request.uri().host(), Some("127.0.0.1"));
+        let response = self.0.call(request).await;
+        assert_eq!(self.0.tap().surprises(), [""; 0]);
+        Ok(response)
+    }
+}
+
+async fn rig() -> Rig {
+    tokio::time::pause();
+    let cloud = MockAzure::in_process();
+    let role: Value =
+        serde_json::from_str(include_str!("../../../../deploy/azure/role.json")).unwrap();
+    cloud.state().role = serde_json::from_value(role["Actions"].clone()).unwrap();
+    cloud.state().operation_time = std::time::Duration::from_secs(1);
+    cloud.state().retry_after = 1;
+    let azure = Azure::default().with_transport(InProcess(cloud.wire()));
+    Rig::new(cloud, azure).await
+}
+
+async fn rig_with(keys: Value) -> Rig {
+    let mut rig = rig().await;
+    rig.setup.config = Some(ConfigFile::new("azure.json", &rig.cloud.config_with(keys)));
+    rig.restart().await;
+    rig
+}
+
+mod guarantees {
+    cloud_conformance::suite!(crate::rig);
+}
+
+mod guarantees_with_address_pools {
+    async fn rig() -> crate::Rig {
+        crate::rig_with(crate::json!({ "loadBalancerBackendPoolConfigurationType": "nodeIP" }))
+            .await
+    }
+
+    cloud_conformance::suite!(rig);
+}
