@@ -59,7 +59,8 @@ impl Manager {
         } else {
             self.is_signed_by_the_certificate(assertion).then_some("certificate")
         };
-        let known = tenant == TENANT && field("client_id") == CLIENT;
+        // With this tenant, Microsoft's Go library does not ask the public login host about ours.
+        let known = [TENANT, "adfs"].contains(&tenant) && field("client_id") == CLIENT;
         let resource = field("scope")
             .split(' ')
             .find_map(|s| s.strip_suffix(".default"))

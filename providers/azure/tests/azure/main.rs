@@ -2,7 +2,15 @@
 
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "these are tests")]
 
-use cloud_api::{ConfigFile, Result, async_trait};
+mod addresses;
+mod faults;
+mod nodes;
+mod rules;
+mod scale;
+mod security;
+mod setup;
+
+use cloud_api::{ConfigFile, Result, Service, async_trait};
 use cloud_controller_azure::{Azure, Transport};
 use cloud_mocks::azure::{Manager, MockAzure};
 use cloud_mocks::wire::{Request, Response, Wire};
@@ -39,6 +47,39 @@ async fn rig_with(keys: Value) -> Rig {
     rig.setup.config = Some(ConfigFile::new("azure.json", &rig.cloud.config_with(keys)));
     rig.restart().await;
     rig
+}
+
+const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
+const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
+const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
+
+/// A Service with annotations, named without their prefix.
+fn annotated(name: &str, ports: &[u16], annotations: &[(&str, &str)]) -> Service {
+    let mut service = cloud_conformance::service(name, ports);
+    let full = |(key, value): &(&str, &str)| {
+        (format!("service.beta.kubernetes.io/{key}"), value.to_string())
+    };
+    service.annotations.extend(annotations.iter().map(full));
+    service
+}
+
+fn plain(name: &str) -> Service {
+    annotated(name, &[80], &[])
+}
+
+fn sources(rig: &Rig, service: &Service, port: u16) -> Vec<String> {
+    rig.balancer(service).listeners[&port].sources.iter().cloned().collect()
+}
+
+fn add(resource: &mut Value, list: &str, item: Value) {
+    let items = resource["properties"][list].as_array().into_iter().flatten().cloned();
+    resource["properties"][list] = items.chain([item]).collect();
+}
+
+/// A public IP that the user made.
+fn users_ip(rig: &Rig, name: &str) -> Value {
+    let ip = json!({ "sku": { "name": "Standard" }, "properties": { "publicIPAllocationMethod": "Static" } });
+    rig.cloud.put(&format!("publicIPAddresses/{name}"), ip)
 }
 
 mod guarantees {
