@@ -1,1 +1,175 @@
-//! A fake of AWS.
+//! A stateful fake of EC2 and of both load balancing APIs.
+
+mod account;
+mod classic;
+mod ec2;
+mod fake;
+mod network;
+mod query;
+mod view;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use self::account::{Instance, NODE_GROUP, OURS, REGION, VPC, ZONES};
+pub use self::fake::FakeAws;
+use crate::cloud::{Balancer, CLUSTER, Machine, MockCloud};
+use crate::tap::Tap;
+use crate::wire::{Server, Wire};
+
+/// A fake AWS account on a loopback port.
+pub struct MockAws {
+    wire: Wire<FakeAws>,
+    server: Server,
+}
+
+fn instance_id(machine: &Machine) -> &str {
+    machine.provider_id.rsplit('/').next().unwrap()
+}
+
+impl MockAws {
+    /// Starts an account that allows everything and neither lags nor throttles.
+    pub async fn start() -> Self {
+        let wire = Wire::new(FakeAws::new());
+        Self { server: wire.serve().await, wire }
+    }
+
+    /// The address of all its APIs.
+    pub fn url(&self) -> String {
+        self.server.url()
+    }
+
+    /// The fake itself, for calls without a socket.
+    pub fn wire(&self) -> Wire<FakeAws> {
+        self.wire.clone()
+    }
+
+    /// Denies all but these IAM actions, such as `ec2:CreateTags`.
+    pub fn allow_only(&self, actions: impl IntoIterator<Item = String>) {
+        self.wire.state().allowed = Some(actions.into_iter().collect());
+    }
+
+    /// Makes reads show a write only after `lag`.
+    pub fn set_lag(&self, lag: Duration) {
+        self.wire.state().lag = lag;
+    }
+
+    /// Caps every page.
+    pub fn set_page_size(&self, size: usize) {
+        self.wire.state().account.page_size = size;
+    }
+
+    /// Throttles EC2 reads beyond 100 and 20 a second, and each ELB API beyond 40 and 10.
+    pub fn limit_rates(&self) {
+        self.wire.state().rate_limited = true;
+    }
+
+    fn set_state(&self, machine: &Machine, state: &'static str) {
+        self.wire.state().account.instances.get_mut(instance_id(machine)).unwrap().state = state;
+    }
+}
+
+impl MockCloud for MockAws {
+    fn provider(&self) -> &'static str {
+        "aws"
+    }
+
+    fn cloud_config(&self) -> String {
+        let mut text = format!(
+            "[Global]\nZone = {}\nVPC = {VPC}\nSubnetID = subnet-0001\nKubernetesClusterID = {CLUSTER}\n",
+            ZONES[0]
+        );
+        for (n, service) in
+            ["EC2", "Elastic Load Balancing", "Elastic Load Balancing v2"].iter().enumerate()
+        {
+            text += &format!(
+                "\n[ServiceOverride \"{n}\"]\nService = {service}\nRegion = {REGION}\nURL = {}\n\
+                 SigningRegion = {REGION}\n",
+                self.url()
+            );
+        }
+        text
+    }
+
+    fn env(&self) -> Vec<(String, String)> {
+        let vars = [
+            ("AWS_ACCESS_KEY_ID", "made-up-key"),
+            ("AWS_SECRET_ACCESS_KEY", "made-up-secret"),
+            ("AWS_EC2_METADATA_DISABLED", "true"),
+            ("AWS_ENDPOINT_URL", &self.url()),
+        ];
+        vars.map(|(name, value)| (name.into(), value.into())).into()
+    }
+
+    fn tap(&self) -> &Tap {
+        self.wire.tap()
+    }
+
+    fn launch(&self) -> Machine {
+        let account = &mut self.wire.state().account;
+        let n = account.instances.len();
+        let (id, zone) = (format!("i-{:017x}", n + 1), ZONES[n % ZONES.len()]);
+        let ip = format!("10.0.{}.{}", 128 + n / 200, 10 + n % 200);
+        let groups = vec![NODE_GROUP.into()];
+        let instance =
+            Instance { ip: ip.clone(), zone, state: "running", groups, checks_source: true };
+        let (node_name, provider_id) = (instance.name(), format!("aws:///{zone}/{id}"));
+        account.tag(&id, &[(OURS, "owned")]);
+        account.instances.insert(id, instance);
+        Machine {
+            node_name,
+            provider_id,
+            ip,
+            zone: zone.into(),
+            region: REGION.into(),
+            instance_type: "m5.large".into(),
+        }
+    }
+
+    fn set_stopped(&self, machine: &Machine, stopped: bool) {
+        self.set_state(machine, if stopped { "stopped" } else { "running" });
+    }
+
+    fn terminate(&self, machine: &Machine) {
+        self.set_state(machine, "terminated");
+    }
+
+    fn foreign_provider_id(&self) -> String {
+        "aws:///eu-west-1a/i-0123456789abcdef0".into()
+    }
+
+    fn instance_tags(&self, machine: &Machine) -> BTreeMap<String, String> {
+        self.wire.state().account.tags_of(instance_id(machine)).into_iter().collect()
+    }
+
+    fn internal_annotation(&self) -> (&'static str, &'static str) {
+        ("service.beta.kubernetes.io/aws-load-balancer-internal", "true")
+    }
+
+    fn balancer(&self, uid: &str) -> Option<Balancer> {
+        let name: String = format!("a{}", uid.replace('-', "")).chars().take(32).collect();
+        let account = &self.wire.state().account;
+        account.classic.get(&name).or(account.network.get(&name)).map(|lb| account.view(lb))
+    }
+
+    fn routes(&self) -> BTreeMap<String, String> {
+        let account = &self.wire.state().account;
+        let name = |id| {
+            Some(&account.instances[id]).filter(|i| i.state != "terminated").map(Instance::name)
+        };
+        account
+            .routes
+            .values()
+            .flatten()
+            .map(|(cidr, id)| (cidr.clone(), name(id).unwrap_or_default()))
+            .collect()
+    }
+
+    fn leftovers(&self) -> Vec<String> {
+        self.wire.state().account.leftovers()
+    }
+
+    fn describe(&self) -> String {
+        self.wire.state().account.describe()
+    }
+}

@@ -1,1 +1,92 @@
-//! The AWS provider of cloud-controller.
+//! The AWS provider of cloud-controller: classic and network load balancers, instances, their
+//! tags, and pod routes.
+//!
+//! Give [`Aws`] to the controller, or call [`ProviderFactory::connect`] on it yourself.
+
+mod account;
+mod api;
+mod balancers;
+mod cluster_tag;
+mod config;
+mod identity;
+mod instances;
+mod routes;
+mod sharing;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use aws_config::SdkConfig;
+use cloud_api::{
+    CloudProvider, InstanceTags, Instances, LoadBalancers, ProviderFactory, Reference, Result,
+    Routes, Setup,
+};
+
+use crate::account::Account;
+use crate::config::Config;
+
+/// `--cloud-provider=aws`.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Aws {
+    sdk: Option<SdkConfig>,
+}
+
+impl Aws {
+    /// Takes credentials, endpoints and the HTTP client from `sdk` in place of the environment.
+    /// The region, retries and deadlines remain the provider's.
+    #[must_use]
+    pub fn with_sdk_config(mut self, sdk: SdkConfig) -> Self {
+        self.sdk = Some(sdk);
+        self
+    }
+}
+
+#[async_trait]
+impl ProviderFactory for Aws {
+    fn name(&self) -> &'static str {
+        "aws"
+    }
+
+    async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>> {
+        let config = setup.config.as_ref().map(Config::parse).transpose()?.unwrap_or_default();
+        let account = Arc::new(identity::discover(config, setup, self.sdk.as_ref()).await?);
+        Ok(Arc::new(Connected {
+            balancers: Arc::new(balancers::Balancers::new(account.clone())),
+            instances: Arc::new(instances::Ec2Instances::new(account.clone())),
+            account,
+        }))
+    }
+
+    fn reference(&self) -> Reference {
+        let mut reference = Reference::default();
+        reference.config = config::KEYS.to_vec();
+        reference.annotations = balancers::ANNOTATIONS.to_vec();
+        reference.metrics = api::METRICS.to_vec();
+        reference
+    }
+}
+
+struct Connected {
+    account: Arc<Account>,
+    balancers: Arc<balancers::Balancers>,
+    instances: Arc<instances::Ec2Instances>,
+}
+
+impl CloudProvider for Connected {
+    fn load_balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
+        Some(self.balancers.clone())
+    }
+
+    fn instances(&self) -> Option<Arc<dyn Instances>> {
+        Some(self.instances.clone())
+    }
+
+    fn instance_tags(&self) -> Option<Arc<dyn InstanceTags>> {
+        Some(self.instances.clone())
+    }
+
+    fn routes(&self) -> Option<Arc<dyn Routes>> {
+        Some(Arc::new(routes::PodRoutes(self.account.clone())))
+    }
+}

@@ -1,0 +1,139 @@
+//! The resources of the fake account.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::query::{Query, Tags};
+
+pub(super) const REGION: &str = "us-east-1";
+pub(super) const VPC: &str = "vpc-0001";
+pub(super) const NODE_GROUP: &str = "sg-nodes";
+pub(super) const OURS: &str = "kubernetes.io/cluster/prod";
+pub(super) const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
+
+#[derive(Clone)]
+pub(super) struct Instance {
+    pub ip: String,
+    pub zone: &'static str,
+    pub state: &'static str,
+    pub groups: Vec<String>,
+    pub checks_source: bool,
+}
+
+impl Instance {
+    pub fn name(&self) -> String {
+        format!("ip-{}.ec2.internal", self.ip.replace('.', "-"))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Subnet {
+    pub zone: &'static str,
+    pub cidr: String,
+    pub public: bool,
+}
+
+/// A protocol, a range of ports (-1 for all) and a source: a CIDR range or a group.
+pub(super) type Rule = (String, i32, i32, String);
+
+#[derive(Clone, Default)]
+pub(super) struct Group {
+    pub name: String,
+    pub description: String,
+    /// With their descriptions.
+    pub rules: BTreeMap<Rule, Option<String>>,
+}
+
+/// A load balancer of either kind. Settings are kept as the parameters that set them.
+#[derive(Clone, Default)]
+pub(super) struct LoadBalancer {
+    pub hostname: String,
+    pub scheme: String,
+    pub subnets: Vec<String>,
+    pub groups: Vec<String>,
+    pub attributes: Query,
+    pub listeners: BTreeMap<u16, Query>,
+    /// Network only.
+    pub arn: String,
+    /// This and the rest are classic only.
+    pub probe: Query,
+    pub members: BTreeSet<String>,
+    pub policies: BTreeSet<String>,
+    pub listener_policies: BTreeMap<u16, Vec<String>>,
+    pub backend_policies: BTreeMap<u16, Vec<String>>,
+}
+
+#[derive(Clone)]
+pub(super) struct TargetGroup {
+    pub settings: Query,
+    pub attributes: Query,
+    pub members: BTreeSet<String>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Account {
+    serial: u64,
+    pub page_size: usize,
+    pub instances: BTreeMap<String, Instance>,
+    pub subnets: BTreeMap<String, Subnet>,
+    pub groups: BTreeMap<String, Group>,
+    /// By table, the instance for each destination.
+    pub routes: BTreeMap<String, BTreeMap<String, String>>,
+    /// Both kinds go by name, and target groups by ARN.
+    pub classic: BTreeMap<String, LoadBalancer>,
+    pub network: BTreeMap<String, LoadBalancer>,
+    pub target_groups: BTreeMap<String, TargetGroup>,
+    /// By ID, ARN or, for classic load balancers, name.
+    pub tags: BTreeMap<String, Tags>,
+}
+
+impl Account {
+    /// A VPC whose subnets show each way of being tagged. The smallest ID is another cluster's.
+    pub fn new() -> Self {
+        let mut account = Self { page_size: 1000, ..Self::default() };
+        let (legacy, theirs) =
+            (("KubernetesCluster", "staging"), ("kubernetes.io/cluster/staging", "owned"));
+        let subnets: [(usize, bool, &[_]); 5] = [
+            (0, true, &[theirs, legacy]),
+            (0, true, &[(OURS, "owned")]),
+            (1, true, &[legacy, theirs, (OURS, "shared")]),
+            (2, true, &[(OURS, "shared"), theirs, legacy]),
+            (0, false, &[(OURS, "owned"), ("kubernetes.io/role/internal-elb", "1")]),
+        ];
+        for (n, (zone, public, tags)) in subnets.into_iter().enumerate() {
+            let id = format!("subnet-000{n}");
+            account.tag(&id, tags);
+            account.subnets.insert(
+                id,
+                Subnet { zone: ZONES[zone], cidr: format!("10.0.{}.0/20", n * 16), public },
+            );
+        }
+        account
+            .groups
+            .insert(NODE_GROUP.into(), Group { name: "nodes".into(), ..Group::default() });
+        account.routes.extend(["rtb-private", "rtb-public"].map(|id| (id.into(), BTreeMap::new())));
+        account.tag(NODE_GROUP, &[(OURS, "owned")]);
+        account.tag("rtb-private", &[(OURS, "owned")]);
+        account
+    }
+
+    pub fn serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn tag(&mut self, id: &str, tags: &[(&str, &str)]) {
+        self.add_tags(id, tags.iter().map(|&(key, value)| (key.into(), value.into())).collect());
+    }
+
+    pub fn add_tags(&mut self, id: &str, tags: Tags) {
+        super::query::merge(self.tags.entry(id.into()).or_default(), tags);
+    }
+
+    pub fn tags_of(&self, id: &str) -> Tags {
+        self.tags.get(id).cloned().unwrap_or_default()
+    }
+
+    pub fn balancers(&self) -> impl Iterator<Item = (&String, &LoadBalancer)> {
+        self.classic.iter().chain(&self.network)
+    }
+}

@@ -1,0 +1,133 @@
+//! The front door of the fake: routing, IAM, rate limits and lagging reads.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::Instant;
+
+use super::account::Account;
+use super::query::{Problem, Query, respond, xml};
+use crate::tap::{Call, Refusal};
+use crate::wire::{Fake, Request, Response, Unknown};
+
+/// EC2 and both load balancing APIs at one address.
+pub struct FakeAws {
+    pub(super) account: Account,
+    pub(super) allowed: Option<BTreeSet<String>>,
+    pub(super) rate_limited: bool,
+    pub(super) lag: Duration,
+    /// The account before each write that reads do not show yet, and when they will.
+    past: VecDeque<(Instant, Account)>,
+    buckets: BTreeMap<&'static str, (Instant, f64)>,
+}
+
+impl FakeAws {
+    pub(super) fn new() -> Self {
+        let (past, buckets) = Default::default();
+        Self {
+            account: Account::new(),
+            allowed: None,
+            rate_limited: false,
+            lag: Duration::ZERO,
+            past,
+            buckets,
+        }
+    }
+
+    fn within_limit(&mut self, call: &Call, now: Instant) -> bool {
+        let (burst, rate) = match call.api {
+            "ec2" if call.write => return true,
+            "ec2" => (100.0, 20.0),
+            _ => (40.0, 10.0),
+        };
+        let (at, tokens) = self.buckets.entry(call.api).or_insert((now, burst));
+        *tokens = (*tokens + (now - *at).as_secs_f64() * rate).min(burst);
+        *at = now;
+        let within = *tokens >= 1.0;
+        *tokens -= f64::from(u8::from(within));
+        within
+    }
+}
+
+fn error(api: &str, status: u16, code: &str, message: &str) -> Response {
+    let error = json!({"Error": {"Code": code, "Message": message}});
+    let body = match api {
+        "ec2" => json!({"Response": {"Errors": error}}),
+        _ => json!({"ErrorResponse": error}),
+    };
+    respond(status, xml(&body, ""))
+}
+
+impl Fake for FakeAws {
+    fn classify(&self, request: &Request) -> Call {
+        let q = Query::of(request);
+        let api = match q.get("Version") {
+            Some("2016-11-15") => "ec2",
+            Some("2012-06-01") => "elb",
+            Some("2015-12-01") => "elbv2",
+            _ => "unknown",
+        };
+        let names = [
+            "LoadBalancerName",
+            "Name",
+            "GroupName",
+            "GroupId",
+            "TargetGroupArn",
+            "LoadBalancerArn",
+        ];
+        let target = names.iter().find_map(|name| q.get(name)).unwrap_or_default().into();
+        let operation = q.text("Action");
+        Call { api, write: !operation.starts_with("Describe"), operation, target, status: 0 }
+    }
+
+    fn handle(&mut self, request: &Request, now: Instant) -> Result<Response, Unknown> {
+        let (call, q) = (self.classify(request), Query::of(request));
+        let (api, action) = (call.api, call.operation.as_str());
+        let permission =
+            format!("{}:{action}", if api == "ec2" { api } else { "elasticloadbalancing" });
+        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(&permission)) {
+            return Ok(self.refuse(request, Refusal::Denied, now));
+        }
+        if self.rate_limited && !self.within_limit(&call, now) {
+            return Ok(self.refuse(request, Refusal::Throttled, now));
+        }
+        self.past.retain(|(shown, _)| *shown > now);
+        if call.write && !self.lag.is_zero() {
+            self.past.push_back((now + self.lag, self.account.clone()));
+        }
+        let stale = self.past.front_mut().filter(|_| !call.write);
+        let account = stale.map_or(&mut self.account, |(_, account)| account);
+        let answer = match api {
+            "ec2" => account.ec2(action, &q).map(|body| xml(&body, "item")),
+            "elb" | "elbv2" => {
+                let body =
+                    if api == "elb" { account.elb(action, &q) } else { account.elbv2(action, &q) };
+                body.map(|body| xml(&json!({format!("{action}Result"): body}), "member"))
+            }
+            _ => Err(Problem::Unknown(format!("{} {} {action}", request.method(), request.uri()))),
+        };
+        match answer {
+            Ok(body) => Ok(respond(200, format!("<{action}Response>{body}</{action}Response>"))),
+            Err(Problem::Refused(code, message)) => Ok(error(api, 400, code, &message)),
+            Err(Problem::Unknown(what)) => Err(Unknown(what)),
+        }
+    }
+
+    fn refuse(&mut self, request: &Request, refusal: Refusal, _: Instant) -> Response {
+        let Call { api, operation, .. } = self.classify(request);
+        let (ec2, elb) = match refusal {
+            Refusal::Throttled => ((503, "RequestLimitExceeded"), (400, "Throttling")),
+            Refusal::Denied => ((403, "UnauthorizedOperation"), (403, "AccessDenied")),
+            Refusal::Quota => ((400, "ResourceLimitExceeded"), (400, "TooManyLoadBalancers")),
+            Refusal::Conflict | Refusal::Stale => {
+                ((400, "DependencyViolation"), (400, "ResourceInUse"))
+            }
+            Refusal::Internal | Refusal::OperationFails => {
+                ((500, "InternalError"), (500, "InternalFailure"))
+            }
+        };
+        let (status, code) = if api == "ec2" { ec2 } else { elb };
+        error(api, status, code, &format!("{operation} was refused"))
+    }
+}

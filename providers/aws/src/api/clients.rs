@@ -1,0 +1,124 @@
+//! Builds the SDK clients: credentials, endpoints and budgets.
+
+use aws_config::retry::RetryConfig;
+use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::SharedCredentialsProvider;
+use aws_sdk_ec2::config::interceptors::BeforeTransmitInterceptorContextMut;
+use aws_sdk_ec2::config::{ConfigBag, Intercept, RuntimeComponents};
+use aws_sdk_ec2::error::BoxError;
+use aws_types::SigningName;
+use cloud_api::Setup;
+
+use super::budget::Budget;
+use super::role::AssumedRole;
+use super::{Api, Gate};
+use crate::config::Config;
+
+/// The name that both load balancing APIs had in older configs.
+const OLD_ELB: &str = "elasticloadbalancing";
+
+/// The APIs that the provider calls. All controllers share these, and so their budgets.
+pub(crate) struct Apis {
+    pub ec2: Api<aws_sdk_ec2::Client>,
+    pub elb: Api<aws_sdk_elasticloadbalancing::Client>,
+    pub elbv2: Api<aws_sdk_elasticloadbalancingv2::Client>,
+}
+
+impl Apis {
+    pub async fn connect(
+        config: &Config,
+        region: &str,
+        setup: &Setup,
+        given: Option<&SdkConfig>,
+    ) -> Self {
+        let sdk = sdk_config(config, Region::new(region.to_owned()), setup, given).await;
+        // The three SDKs have builders of the same shape and no trait for it.
+        macro_rules! api {
+            ($sdk:ident, $service:literal, $iam:expr, $reads:expr, $writes:expr) => {{
+                let mut builder = $sdk::config::Builder::from(&sdk);
+                if let Some(to) = config.endpoint(&[$service, $iam], Some(region)) {
+                    let signing_region = Region::new(to.signing_region.clone());
+                    builder = builder.endpoint_url(&to.url).region(signing_region);
+                    if let Some(name) = &to.signing_name {
+                        builder = builder.interceptor(SignAs(name.clone().into()));
+                    }
+                }
+                let (reads, writes, metrics) = ($reads, $writes, setup.metrics.clone());
+                Api {
+                    client: $sdk::Client::from_conf(builder.build()),
+                    gate: Gate { service: $service, iam: $iam, reads, writes, metrics },
+                }
+            }};
+        }
+        let (v1, v2) = (Budget::below(40, 10), Budget::below(40, 10));
+        Self {
+            ec2: api!(aws_sdk_ec2, "EC2", "ec2", Budget::below(100, 20), Budget::below(200, 5)),
+            elb: api!(
+                aws_sdk_elasticloadbalancing,
+                "Elastic Load Balancing",
+                OLD_ELB,
+                v1.clone(),
+                v1
+            ),
+            elbv2: api!(
+                aws_sdk_elasticloadbalancingv2,
+                "Elastic Load Balancing v2",
+                OLD_ELB,
+                v2.clone(),
+                v2
+            ),
+        }
+    }
+}
+
+async fn sdk_config(
+    config: &Config,
+    region: Region,
+    setup: &Setup,
+    given: Option<&SdkConfig>,
+) -> SdkConfig {
+    let version = BehaviorVersion::latest();
+    let base = match given {
+        Some(given) => given.to_builder().region(region).behavior_version(version).build(),
+        None => {
+            let mut loader = aws_config::defaults(version).region(region);
+            // The default chain would look at the process's environment, not at the given one.
+            if let (Some(id), Some(secret)) =
+                (setup.var("AWS_ACCESS_KEY_ID"), setup.var("AWS_SECRET_ACCESS_KEY"))
+            {
+                let token = setup.var("AWS_SESSION_TOKEN").map(str::to_owned);
+                let keys = Credentials::new(id, secret, token, None, "environment");
+                loader = loader.credentials_provider(keys);
+            }
+            loader.load().await
+        }
+    };
+    // `Api::call` retries, so that each attempt is paid from the budget.
+    let mut sdk = base.to_builder().retry_config(RetryConfig::disabled());
+    if let Some(role) = config.role.clone() {
+        let assumed = AssumedRole { sts: aws_sdk_sts::Client::new(&base), role };
+        sdk = sdk.credentials_provider(SharedCredentialsProvider::new(assumed));
+    }
+    sdk.build()
+}
+
+/// Signs requests under another service name.
+#[derive(Debug)]
+struct SignAs(SigningName);
+
+impl Intercept for SignAs {
+    fn name(&self) -> &'static str {
+        "SignAs"
+    }
+
+    fn modify_before_signing(
+        &self,
+        _: &mut BeforeTransmitInterceptorContextMut<'_>,
+        _: &RuntimeComponents,
+        config: &mut ConfigBag,
+    ) -> Result<(), BoxError> {
+        config.interceptor_state().store_put(self.0.clone());
+        Ok(())
+    }
+}

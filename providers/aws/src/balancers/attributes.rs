@@ -1,0 +1,90 @@
+//! The attributes of load balancers and target groups, as flat maps under AWS's own names.
+
+use cloud_api::{Annotations, Change, Error, Result, Tags};
+
+use super::annotations::{self as a, flag, number, pairs};
+use super::spec::Kind;
+
+pub(super) const CROSS_ZONE: &str = "CrossZoneLoadBalancing.Enabled";
+pub(super) const LOG: &str = "AccessLog.Enabled";
+pub(super) const LOG_BUCKET: &str = "AccessLog.S3BucketName";
+pub(super) const LOG_PREFIX: &str = "AccessLog.S3BucketPrefix";
+pub(super) const LOG_INTERVAL: &str = "AccessLog.EmitInterval";
+pub(super) const DRAINING: &str = "ConnectionDraining.Enabled";
+pub(super) const DRAINING_TIMEOUT: &str = "ConnectionDraining.Timeout";
+pub(super) const IDLE_TIMEOUT: &str = "ConnectionSettings.IdleTimeout";
+
+const CLIENT_IP: &str = "preserve_client_ip.enabled";
+const PROXY_V2: &str = "proxy_protocol_v2.enabled";
+
+/// Values by name. What is not named is left as it is.
+pub(super) type Attributes = Tags;
+
+/// The load balancer's attributes. Without annotations, they are those of a new one.
+pub(super) fn of_balancer(annotations: Annotations, kind: Kind) -> Result<Attributes> {
+    let [cross_zone, log, bucket, prefix] = match kind {
+        Kind::Classic => [CROSS_ZONE, LOG, LOG_BUCKET, LOG_PREFIX],
+        Kind::Network => [
+            "load_balancing.cross_zone.enabled",
+            "access_logs.s3.enabled",
+            "access_logs.s3.bucket",
+            "access_logs.s3.prefix",
+        ],
+    };
+    let mut attributes = Attributes::new();
+    let mut set =
+        |name: &str, value: &dyn ToString| attributes.insert(name.into(), value.to_string());
+    let logging = flag(annotations, &a::LOG)?;
+    set(cross_zone, &flag(annotations, &a::CROSS_ZONE)?);
+    set(log, &logging);
+    if logging {
+        set(bucket, &annotations.text(&a::LOG_BUCKET).ok_or_else(|| a::LOG_BUCKET.refuse(""))?);
+        set(prefix, &annotations.text(&a::LOG_PREFIX).unwrap_or_default());
+    }
+    if kind == Kind::Classic {
+        set(DRAINING, &flag(annotations, &a::DRAINING)?);
+        set(IDLE_TIMEOUT, &number(annotations, &a::IDLE_TIMEOUT, 1..=4000)?.unwrap_or(60));
+        if let Some(seconds) = number(annotations, &a::DRAINING_TIMEOUT, 1..=3600)? {
+            set(DRAINING_TIMEOUT, &seconds);
+        }
+        let usable = |minutes: &i32| !logging || matches!(minutes, 5 | 60);
+        let minutes =
+            annotations.parse(&a::LOG_INTERVAL, |text| text.parse().ok().filter(usable))?;
+        if let Some(minutes) = minutes.filter(|_| logging) {
+            set(LOG_INTERVAL, &minutes);
+        }
+    }
+    Ok(attributes)
+}
+
+/// What AWS gives a new load balancer, which saves reading it.
+pub(super) fn initial(kind: Kind) -> Attributes {
+    of_balancer(Annotations::new(&Tags::new()), kind).unwrap_or_default()
+}
+
+pub(super) fn of_target_groups(annotations: Annotations, udp: bool) -> Result<Attributes> {
+    let attributes = pairs(annotations, &a::TARGET_ATTRIBUTES);
+    for (key, value) in &attributes {
+        if ![CLIENT_IP, PROXY_V2].contains(&key.as_str()) || value.parse::<bool>().is_err() {
+            return Err(a::TARGET_ATTRIBUTES.refuse(&format!("{key}={value}")));
+        }
+        if udp && key == CLIENT_IP && value == "false" {
+            let name = a::TARGET_ATTRIBUTES.name;
+            return Err(Error::invalid(format!("{name}: {key} cannot be false for UDP ports")));
+        }
+    }
+    Ok(attributes)
+}
+
+/// Those of `wanted` that `actual` has otherwise. An absent value equals an empty one.
+pub(super) fn differing(wanted: &Attributes, actual: &Attributes) -> Attributes {
+    let mut differing = wanted.clone();
+    differing.retain(|name, value| actual.get(name).map_or("", String::as_str) != value);
+    differing
+}
+
+/// Adds a field to `change` for each of `new`.
+pub(super) fn describe(change: Change, old: &Tags, new: &Tags) -> Change {
+    let old = |name| old.get(name).map_or("", String::as_str);
+    new.iter().fold(change, |change, (name, value)| change.field(name, old(name), value))
+}

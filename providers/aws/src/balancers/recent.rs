@@ -1,0 +1,78 @@
+//! What this process remembers of its own work. Losing it loses nothing but time.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use cloud_api::{Service, Tags, Uid, Want};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::api::READ_LAG;
+
+/// How long AWS may take to catch up before the wait is reported as a failure.
+const PATIENCE: Duration = Duration::from_secs(180);
+
+#[derive(Default)]
+struct Entry {
+    written: Option<Instant>,
+    waiting_since: Option<Instant>,
+    user_tags: Option<Tags>,
+}
+
+pub(super) struct Recent {
+    started: Instant,
+    entries: Mutex<HashMap<Uid, Entry>>,
+}
+
+/// Notes a write when it is dropped, whether the work ended or was abandoned.
+pub(super) struct Writing<'a>(&'a Recent, &'a Uid);
+
+impl Drop for Writing<'_> {
+    fn drop(&mut self) {
+        self.0.edit(self.1, |entry| entry.written = Some(Instant::now()));
+    }
+}
+
+impl Recent {
+    pub fn new() -> Self {
+        Self { started: Instant::now(), entries: Mutex::default() }
+    }
+
+    fn edit<T>(&self, uid: &Uid, edit: impl FnOnce(&mut Entry) -> T) -> T {
+        edit(self.entries.lock().entry(uid.clone()).or_default())
+    }
+
+    pub fn writing<'a>(&'a self, uid: &'a Uid) -> Writing<'a> {
+        Writing(self, uid)
+    }
+
+    /// From when reads show all that was written for the Service. A deletion gets no second look,
+    /// so it also allows for the last writes of the process before this one.
+    pub fn readable_at(&self, service: &Service) -> Option<Instant> {
+        let written = self.entries.lock().get(&service.uid).and_then(|entry| entry.written);
+        let inherited = (service.want == Want::Absent).then_some(self.started);
+        written.or(inherited).map(|written| written + READ_LAG)
+    }
+
+    /// Notes that AWS has not caught up, and says whether that is still normal.
+    pub fn may_wait(&self, uid: &Uid) -> bool {
+        self.edit(uid, |entry| {
+            entry.waiting_since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
+        })
+    }
+
+    /// The user's tags as of the last full sync, which stand in for tags that may not be read.
+    pub fn user_tags(&self, uid: &Uid) -> Option<Tags> {
+        self.entries.lock().get(uid).and_then(|entry| entry.user_tags.clone())
+    }
+
+    pub fn settled(&self, uid: &Uid, user_tags: &Tags) {
+        self.edit(uid, |entry| {
+            (entry.waiting_since, entry.user_tags) = (None, Some(user_tags.clone()))
+        });
+    }
+
+    pub fn forget(&self, uid: &Uid) {
+        self.entries.lock().remove(uid);
+    }
+}

@@ -1,0 +1,64 @@
+//! The machines behind Nodes.
+
+mod find;
+mod locator;
+mod machine;
+mod tags;
+mod topology;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use cloud_api::{Instance, Instances, Lookup, Node, Purpose, Result};
+
+pub(crate) use self::find::find;
+pub(crate) use self::locator::Locator;
+pub(crate) use self::machine::{Machine, by_id};
+use self::topology::Topology;
+use crate::account::Account;
+
+pub(crate) struct Ec2Instances {
+    account: Arc<Account>,
+    topology: Topology,
+}
+
+impl Ec2Instances {
+    pub fn new(account: Arc<Account>) -> Self {
+        Self { account, topology: Topology::default() }
+    }
+
+    fn describe(&self, machine: &Machine) -> Instance {
+        let site = &self.account.site;
+        let mut instance = Instance::new(format!("aws:///{}/{}", machine.zone, machine.id));
+        instance.instance_type = machine.instance_type.clone();
+        instance.zone = Some(machine.zone.clone());
+        instance.region = Some(site.region.clone());
+        instance.addresses = machine.addresses(site.config.families());
+        instance.shut_down = machine.state == "stopped";
+        instance
+    }
+}
+
+#[async_trait]
+impl Instances for Ec2Instances {
+    async fn look_up(
+        &self,
+        nodes: &[Arc<Node>],
+        purpose: Purpose,
+    ) -> Vec<Result<Lookup<Instance>>> {
+        let machines = find(&self.account, nodes).await;
+        let mut labels = Default::default();
+        if purpose == Purpose::Initialise {
+            let found = nodes.iter().zip(&machines);
+            let found = found.filter_map(|(node, m)| Some((&**node, m.as_ref().ok()?.as_ref()?)));
+            labels = self.topology.labels(&self.account, &found.collect::<Vec<_>>()).await;
+        }
+        let answer = |(node, machine): (&Arc<Node>, Result<Option<Machine>>)| {
+            let Some(machine) = machine? else { return Ok(Lookup::Gone) };
+            let mut instance = self.describe(&machine);
+            instance.labels = labels.get(&node.name).cloned().transpose()?.unwrap_or_default();
+            Ok(Lookup::Found(instance))
+        };
+        nodes.iter().zip(machines).map(answer).collect()
+    }
+}
