@@ -72,7 +72,13 @@ impl Recent {
         });
     }
 
+    /// Keeps the time of the deletion until reads show it: the Service may want a load balancer
+    /// again at once.
     pub fn forget(&self, uid: &Uid) {
-        self.entries.lock().remove(uid);
+        self.edit(uid, |entry| (entry.waiting_since, entry.user_tags) = (None, None));
+        self.entries.lock().retain(|_, entry| {
+            let lagging = entry.written.is_some_and(|written| written.elapsed() < READ_LAG);
+            lagging || entry.waiting_since.is_some() || entry.user_tags.is_some()
+        });
     }
 }
