@@ -117,7 +117,7 @@ impl Draft<'_> {
                 }
             };
             for listener in spec.listeners.iter().filter(|_| stage >= Stage::Serve) {
-                let probe = probe::wanted(&task.prefix, spec, stack, listener);
+                let probe = probe::wanted(&task.prefix, spec, stack, listener, &self.probes);
                 let ends = Ends {
                     frontend: self.child_id(FRONTENDS, &name),
                     pool: self.child_id(POOLS, &names::pool(&facts.config.cluster, stack.family)),

@@ -15,12 +15,15 @@ pub(super) fn wanted(
     spec: &Spec,
     stack: &Stack,
     listener: &Listener,
+    observed: &Children,
 ) -> Option<Value> {
     let Probe { role, protocol, port, path, interval, count } = listener.probe.as_ref()?;
+    let of_rule = names::rule(prefix, spec, stack, listener.port.protocol, listener.port.port);
+    // Older Go releases name this probe after its rule, and cannot take back a renamed one.
+    let older = observed.get(&of_rule).is_some_and(|probe| probe.at("properties/port") == *port);
     let name = match role {
-        ProbeRole::Rule => {
-            names::rule(prefix, spec, stack, listener.port.protocol, listener.port.port)
-        }
+        ProbeRole::Rule => of_rule,
+        ProbeRole::Service if older => of_rule,
         ProbeRole::Service => names::rule(prefix, spec, stack, Protocol::Tcp, *port),
         ProbeRole::Cluster => names::SHARED_PROBE.to_owned(),
     };
