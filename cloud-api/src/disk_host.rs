@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-use crate::{Result, SecretName, Secrets, Values};
+use crate::{Error, Result, SecretName, Secrets, Values};
 
 /// Finds volumes on the machine that this process runs on. Formatting and mounting are the
 /// caller's work.
@@ -99,6 +99,26 @@ impl Device {
     /// A device that reads as zeros while it is blank.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into(), ..Self::default() }
+    }
+
+    /// The partition with this number, as the kernel names it. No number, or the `0` of a migrated
+    /// in-tree volume, stands for the whole device.
+    ///
+    /// # Errors
+    ///
+    /// If `number` is not a number.
+    pub fn partition(mut self, number: Option<&String>) -> Result<Self> {
+        let Some(text) = number.filter(|text| !matches!(text.as_str(), "" | "0")) else {
+            return Ok(self);
+        };
+        let number: u8 = text
+            .parse()
+            .map_err(|_| Error::invalid(format!("partition: {text:?} is not a number")))?;
+        let path = self.path.as_mut_os_string();
+        let separator =
+            if path.as_encoded_bytes().last().is_some_and(u8::is_ascii_digit) { "p" } else { "" };
+        path.push(format!("{separator}{number}"));
+        Ok(self)
     }
 }
 

@@ -36,6 +36,14 @@ pub fn free_port() -> u16 {
     (0..1000).map(|_| fastrand::u16(12000..30000)).find(free).expect("a free port")
 }
 
+/// Runs a program that must succeed, and returns its standard output.
+pub fn run(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let [out, err] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}: {err}{out}");
+    out.into_owned()
+}
+
 /// A running program. Dropping it kills it, and shows the end of its log if the test is failing.
 pub struct Process {
     name: String,

@@ -7,6 +7,8 @@ use std::process::Command;
 
 use sha2::{Digest, Sha512};
 
+use crate::process::run;
+
 const CLUSTER_PACKAGES: &[&str] = &["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd"];
 const MOTO: &str = "moto[server]==5.2.7";
 const ENVTEST: &str = "envtest-v1.34.1";
@@ -112,11 +114,6 @@ fn unpack(url: &str, sha512: &str, folder: &Path) {
         .args(["--strip-components=2", "-C"])
         .arg(bin));
     fs::remove_file(archive).unwrap();
-}
-
-fn run(command: &mut Command) {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
 }
 
 #[cfg(test)]

@@ -84,6 +84,7 @@ pub(super) struct Account {
     pub target_groups: BTreeMap<String, TargetGroup>,
     /// By ID, ARN or, for classic load balancers, name.
     pub tags: BTreeMap<String, Tags>,
+    pub ebs: super::ebs::Ebs,
 }
 
 impl Account {

@@ -132,7 +132,7 @@ impl Account {
     }
 
     /// Applies IDs and filters. `fields` maps filter names to JSON pointers, the ID's first.
-    fn select(
+    pub(super) fn select(
         &self,
         q: &Query,
         id_parameter: &str,
@@ -188,7 +188,7 @@ impl Account {
             json!({"instanceId": id, "instanceType": "m5.large", "instanceState": {"name": i.state},
                 "placement": {"availabilityZone": i.zone}, "subnetId": "subnet-0001",
                 "privateDnsName": i.name(), "privateIpAddress": i.ip, "groupSet": groups,
-                "sourceDestCheck": i.checks_source,
+                "sourceDestCheck": i.checks_source, "blockDeviceMapping": self.block_devices(id),
                 "networkInterfaceSet": [{"status": "in-use", "attachment": {"deviceIndex": 0},
                     "privateIpAddressesSet": [{"privateIpAddress": i.ip, "primary": true}]}]})
         });

@@ -17,6 +17,8 @@ pub struct FakeAws {
     pub(super) allowed: Option<BTreeSet<String>>,
     pub(super) rate_limited: bool,
     pub(super) lag: Duration,
+    /// The instance that the metadata service describes, if not the first.
+    pub(super) local_instance: Option<String>,
     /// The account before each write that reads do not show yet, and when they will.
     past: VecDeque<(Instant, Account)>,
     buckets: BTreeMap<&'static str, (Instant, f64)>,
@@ -30,6 +32,7 @@ impl FakeAws {
             allowed: None,
             rate_limited: false,
             lag: Duration::ZERO,
+            local_instance: None,
             past,
             buckets,
         }
@@ -61,6 +64,10 @@ fn error(api: &str, status: u16, code: &str, message: &str) -> Response {
 
 impl Fake for FakeAws {
     fn classify(&self, request: &Request) -> Call {
+        if request.uri().path().starts_with("/latest/") {
+            let operation = request.uri().path().into();
+            return Call { api: "imds", operation, target: String::new(), write: false, status: 0 };
+        }
         let q = Query::of(request);
         let api = match q.get("Version") {
             Some("2016-11-15") => "ec2",
@@ -84,6 +91,12 @@ impl Fake for FakeAws {
     fn handle(&mut self, request: &Request, now: Instant) -> Result<Response, Unknown> {
         let (call, q) = (self.classify(request), Query::of(request));
         let (api, action) = (call.api, call.operation.as_str());
+        if api == "imds" {
+            return self
+                .account
+                .metadata(request, self.local_instance.as_ref())
+                .ok_or(Unknown(call.operation));
+        }
         let permission =
             format!("{}:{action}", if api == "ec2" { api } else { "elasticloadbalancing" });
         if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(&permission)) {
@@ -99,7 +112,11 @@ impl Fake for FakeAws {
         let stale = self.past.front_mut().filter(|_| !call.write);
         let account = stale.map_or(&mut self.account, |(_, account)| account);
         let answer = match api {
-            "ec2" => account.ec2(action, &q).map(|body| xml(&body, "item")),
+            "ec2" => {
+                let body =
+                    account.serve_ebs(action, &q, now).unwrap_or_else(|| account.ec2(action, &q));
+                body.map(|body| xml(&body, "item"))
+            }
             "elb" | "elbv2" => {
                 let body =
                     if api == "elb" { account.elb(action, &q) } else { account.elbv2(action, &q) };

@@ -2,8 +2,10 @@
 
 mod account;
 mod classic;
+mod ebs;
 mod ec2;
 mod fake;
+mod metadata;
 mod network;
 mod query;
 mod view;

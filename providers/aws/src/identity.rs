@@ -57,14 +57,15 @@ fn cluster_of(own: &Machine) -> Result<ClusterTag> {
     })
 }
 
-struct Metadata<'a> {
-    config: &'a Config,
-    setup: &'a Setup,
-    sdk: Option<&'a SdkConfig>,
+/// The instance metadata service.
+pub(crate) struct Metadata<'a> {
+    pub config: &'a Config,
+    pub setup: &'a Setup,
+    pub sdk: Option<&'a SdkConfig>,
 }
 
 impl Metadata<'_> {
-    async fn get(&self, path: &str) -> Result<String> {
+    pub async fn get(&self, path: &str) -> Result<String> {
         let disabled = self.setup.var("AWS_EC2_METADATA_DISABLED");
         if disabled.is_some_and(|value| value.eq_ignore_ascii_case("true")) {
             return Err(Error::invalid(format!(

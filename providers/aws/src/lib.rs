@@ -1,5 +1,5 @@
 //! The AWS provider of cloud-controller: classic and network load balancers, instances, their
-//! tags, and pod routes.
+//! tags, pod routes, and EBS volumes.
 //!
 //! Give [`Aws`] to the controller, or call [`ProviderFactory::connect`] on it yourself.
 
@@ -8,6 +8,7 @@ mod api;
 mod balancers;
 mod cluster_tag;
 mod config;
+mod ebs;
 mod identity;
 mod instances;
 mod routes;
@@ -19,7 +20,7 @@ use async_trait::async_trait;
 use aws_config::SdkConfig;
 use cloud_api::{
     CloudProvider, InstanceTags, Instances, LoadBalancers, ProviderFactory, Reference, Result,
-    Routes, Setup,
+    Routes, Setup, StorageDriver,
 };
 
 use crate::account::Account;
@@ -49,13 +50,17 @@ impl ProviderFactory for Aws {
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>> {
-        let config = setup.config.as_ref().map(Config::parse).transpose()?.unwrap_or_default();
+        let config = Config::of(setup)?;
         let account = Arc::new(identity::discover(config, setup, self.sdk.as_ref()).await?);
         Ok(Arc::new(Connected {
             balancers: Arc::new(balancers::Balancers::new(account.clone())),
             instances: Arc::new(instances::Ec2Instances::new(account.clone())),
             account,
         }))
+    }
+
+    fn storage_drivers(&self) -> Vec<Arc<dyn StorageDriver>> {
+        vec![Arc::new(ebs::Driver(self.sdk.clone()))]
     }
 
     fn reference(&self) -> Reference {

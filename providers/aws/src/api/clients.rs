@@ -47,7 +47,14 @@ impl Apis {
                 let (reads, writes, metrics) = ($reads, $writes, setup.metrics.clone());
                 Api {
                     client: $sdk::Client::from_conf(builder.build()),
-                    gate: Gate { service: $service, iam: $iam, reads, writes, metrics },
+                    gate: Gate {
+                        service: $service,
+                        iam: $iam,
+                        reads,
+                        writes,
+                        metrics,
+                        fence: setup.fence.clone(),
+                    },
                 }
             }};
         }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
-use cloud_api::{Error, ErrorKind, Metric, MetricKind, Metrics, Result};
+use cloud_api::{Error, ErrorKind, Fence, Metric, MetricKind, Metrics, Result};
 use tokio::time::{Instant, sleep, timeout};
 
 use self::budget::Budget;
@@ -65,6 +65,7 @@ struct Gate {
     reads: Arc<Budget>,
     writes: Arc<Budget>,
     metrics: Arc<dyn Metrics>,
+    fence: Fence,
 }
 
 impl<C: Sync> Api<C> {
@@ -74,12 +75,37 @@ impl<C: Sync> Api<C> {
         F: Future<Output = Result<T, SdkError<E>>>,
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let gate = &self.gate;
-        let budget = if operation.starts_with("Describe") { &gate.reads } else { &gate.writes };
+        self.try_up_to(ATTEMPTS, operation, send).await
+    }
+
+    /// Makes a request that must not be repeated blindly, because it takes no token.
+    pub async fn call_once<T, E, F>(&self, operation: &str, send: impl Fn(&C) -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, SdkError<E>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        self.try_up_to(1, operation, send).await
+    }
+
+    async fn try_up_to<T, E, F>(
+        &self,
+        attempts: u32,
+        operation: &str,
+        send: impl Fn(&C) -> F,
+    ) -> Result<T>
+    where
+        F: Future<Output = Result<T, SdkError<E>>>,
+        E: ProvideErrorMetadata + std::error::Error + 'static,
+    {
+        let (gate, writes) = (&self.gate, !operation.starts_with("Describe"));
+        let budget = if writes { &gate.writes } else { &gate.reads };
         let mut attempt = 0;
         loop {
             attempt += 1;
             budget.spend().await;
+            if writes {
+                gate.fence.check()?;
+            }
             let began = Instant::now();
             let failure = match timeout(DEADLINE, Box::pin(send(&self.client))).await {
                 Ok(Ok(output)) => {
@@ -89,7 +115,7 @@ impl<C: Sync> Api<C> {
                 Ok(Err(error)) => errors::Failure::of(&error),
                 Err(_) => errors::Failure::silence(DEADLINE),
             };
-            sleep(gate.failed(operation, budget, &failure, attempt)?).await;
+            sleep(gate.failed(operation, budget, &failure, attempt, attempts)?).await;
         }
     }
 
@@ -133,6 +159,7 @@ impl Gate {
         budget: &Budget,
         failure: &errors::Failure,
         attempt: u32,
+        attempts: u32,
     ) -> Result<Duration> {
         let error = failure.explain(self.iam, operation);
         tracing::debug!(attempt, "{error}");
@@ -146,7 +173,7 @@ impl Gate {
             self.metrics.record(&THROTTLED, &[operation], 1.0);
             budget.pause(wait);
         }
-        match (failure.passes() && attempt < ATTEMPTS && wait <= DEADLINE, error.kind()) {
+        match (failure.passes() && attempt < attempts && wait <= DEADLINE, error.kind()) {
             (true, _) => Ok(wait),
             (false, ErrorKind::Busy) => Err(error.with_retry_after(wait)),
             (false, _) => Err(error),

@@ -6,7 +6,7 @@ mod keys;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use cloud_api::{ConfigFile, Error, IpFamily, Result, Setting};
+use cloud_api::{ConfigFile, Error, IpFamily, Result, Setting, Setup};
 use regex::Regex;
 
 use self::gcfg::Entry;
@@ -65,6 +65,23 @@ pub(crate) fn region_of(zone: &str) -> Option<&str> {
 }
 
 impl Config {
+    /// The config of `setup`, or an empty one.
+    pub fn of(setup: &Setup) -> Result<Self> {
+        Ok(setup.config.as_ref().map(Self::parse).transpose()?.unwrap_or_default())
+    }
+
+    /// Sends EC2's calls to `url`, if there is one and the config has no override of its own.
+    pub fn with_ec2_endpoint(mut self, url: Option<&str>, region: &str) -> Self {
+        self.overrides.extend(url.map(|url| Override {
+            service: "ec2".into(),
+            region: region.into(),
+            url: url.into(),
+            signing_region: region.into(),
+            signing_name: None,
+        }));
+        self
+    }
+
     pub fn parse(file: &ConfigFile) -> Result<Self> {
         let origin = file.origin.as_str();
         if file.text.len() > MAX_BYTES {
