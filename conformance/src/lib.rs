@@ -14,6 +14,7 @@ pub mod instances;
 pub mod load_balancers;
 mod rig;
 pub mod routes;
+pub mod search;
 
 pub use rig::{Rig, service};
 

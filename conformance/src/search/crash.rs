@@ -1,0 +1,174 @@
+//! Interrupts an operation at each of its cloud calls, in each way, and compares the outcomes.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use cloud_mocks::tap::{Call, Fault, Refusal, Tap};
+use tokio::time::sleep;
+
+use super::process::{Process, Stop};
+use super::{LAG, Violation};
+
+/// How often an operation is tried once the faults have stopped.
+const TRIES: u32 = 8;
+
+/// An operation to be searched.
+#[allow(async_fn_in_trait, reason = "a trial runs on one thread")]
+pub trait Trial {
+    /// A fake cloud and the product that is connected to it.
+    type World;
+
+    /// A new world, just before the operation. It must pause tokio's clock.
+    async fn prepare(&self) -> Self::World;
+
+    /// The traffic of the world's cloud.
+    fn tap(&self, world: &Self::World) -> Tap;
+
+    /// Makes the operation once. After an error it is made again, as a controller would.
+    async fn attempt(&self, world: &mut Self::World) -> Result<(), String>;
+
+    /// What happens right after the first attempt, however that ended.
+    fn interlude(&self, _world: &mut Self::World) {}
+
+    /// Connects the product anew, with empty memory.
+    async fn restart(&self, world: &mut Self::World);
+
+    /// The cloud at rest, a fact a line and without server-made values, or the first invariant
+    /// that was seen to break.
+    fn state(&self, world: &Self::World) -> Result<BTreeSet<String>, Violation>;
+}
+
+/// What goes wrong at one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mishap {
+    /// The process is killed, and another starts at once.
+    Killed(Stop),
+    /// The call gets a 5xx, and so does each repetition of it during that attempt.
+    Fails,
+    /// The write takes effect and its reply is lost.
+    LosesReply,
+    /// The write is accepted and its long-running operation fails.
+    OperationFails,
+}
+
+/// The size of a search.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    /// The calls of the run without faults.
+    pub calls: usize,
+    /// The runs with a fault.
+    pub points: usize,
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} crash points in {} calls", self.points, self.calls)
+    }
+}
+
+/// Like [`try_crash_points`], for a plain `#[test]`: it prints the tally or panics.
+pub fn crash_points(trial: &impl Trial) {
+    match try_crash_points(trial) {
+        Ok(tally) => println!("searched {tally}"),
+        Err(violation) => panic!("{violation}"),
+    }
+}
+
+/// Runs the trial without faults, and then once for each call and each mishap. Every run must
+/// end in the same state, in which a new process writes nothing. It makes its own runtimes.
+pub fn try_crash_points(trial: &impl Trial) -> Result<Tally, Violation> {
+    let (calls, expected) = run(trial, None).map_err(|v| v.during("the run without faults"))?;
+    let mut tally = Tally { calls: calls.len(), points: 0 };
+    assert!(!calls.is_empty(), "the operation makes no call");
+    for (at, call) in calls.iter().enumerate() {
+        let mut mishaps = vec![Mishap::Killed(Stop::Before), Mishap::Killed(Stop::After)];
+        mishaps.push(Mishap::Fails);
+        mishaps.extend(call.write.then_some(Mishap::LosesReply));
+        mishaps.extend((call.write && call.api == "arm").then_some(Mishap::OperationFails));
+        for mishap in mishaps {
+            run(trial, Some((at, mishap)))
+                .and_then(|(_, state)| Violation::unless_same(1, &expected, &state))
+                .map_err(|violation| {
+                    let Call { operation, target, .. } = call;
+                    violation.during(format!("{mishap:?} at call {at}, {operation} {target}"))
+                })?;
+            tally.points += 1;
+        }
+    }
+    Ok(tally)
+}
+
+/// Gives the calls of the first attempt, and the state at rest.
+fn run<T: Trial>(
+    trial: &T,
+    point: Option<(usize, Mishap)>,
+) -> Result<(Vec<Call>, BTreeSet<String>), Violation> {
+    let (mut process, mut world) = Process::start(trial.prepare());
+    let tap = trial.tap(&world);
+    tap.forget();
+    let hit = Arc::new(AtomicBool::new(point.is_none()));
+    let stop = point.and_then(|(at, mishap)| arm(&tap, at, mishap, hit.clone()));
+    let survived = process.run_until(&tap, stop, trial.attempt(&mut world)).is_some();
+    assert!(!survived || hit.load(Ordering::SeqCst), "{point:?} was never reached");
+    let calls = tap.calls();
+    tap.heal();
+    let state = process.run(async {
+        trial.interlude(&mut world);
+        if !survived {
+            trial.restart(&mut world).await;
+        }
+        come_to_rest(trial, &mut world).await
+    });
+    match state {
+        Ok(state) => Ok((calls, state)),
+        Err(violation) => Err(violation.with_calls(&tap.calls())),
+    }
+}
+
+fn arm(tap: &Tap, at: usize, mishap: Mishap, hit: Arc<AtomicBool>) -> Option<(usize, Stop)> {
+    let fault = match mishap {
+        Mishap::Killed(stop) => return Some((at, stop)),
+        Mishap::Fails => Fault::Refuse(Refusal::Internal),
+        Mishap::LosesReply => Fault::LoseReply,
+        Mishap::OperationFails => Fault::Refuse(Refusal::OperationFails),
+    };
+    let (mut numbers, mut victim) = (0.., None);
+    tap.inject(move |call| {
+        let first = numbers.next() == Some(at);
+        if first {
+            hit.store(true, Ordering::SeqCst);
+            victim = Some(call.clone()).filter(|_| mishap == Mishap::Fails);
+        }
+        (first || victim.as_ref() == Some(call)).then_some(fault)
+    });
+    None
+}
+
+/// Repeats the operation until it works, and checks that a new process then writes nothing.
+pub(super) async fn come_to_rest<T: Trial>(
+    trial: &T,
+    world: &mut T::World,
+) -> Result<BTreeSet<String>, Violation> {
+    let mut tries = 0;
+    while let Err(error) = trial.attempt(world).await {
+        if tries == TRIES {
+            trial.state(world)?;
+            return Err(Violation::new(1, format!("it keeps failing: {error}")));
+        }
+        sleep(Duration::from_millis(500) * (1 << tries)).await;
+        tries += 1;
+    }
+    sleep(2 * LAG).await;
+    let state = trial.state(world)?;
+    let written = trial.tap(world).writes().len();
+    trial.restart(world).await;
+    let again = trial.attempt(world).await;
+    match (trial.tap(world).writes().get(written), again) {
+        (Some(write), _) => Err(Violation::new(1, format!("one more pass writes: {write:?}"))),
+        (_, Err(error)) => Err(Violation::new(1, format!("one more pass fails: {error}"))),
+        _ => Ok(state),
+    }
+}
