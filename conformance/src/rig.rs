@@ -62,6 +62,12 @@ impl<C: MockCloud> Rig<C> {
         Ok(())
     }
 
+    /// The provider's storage driver of this kind.
+    pub fn driver(&self, kind: &str) -> Arc<dyn cloud_api::StorageDriver> {
+        let mut drivers = self.factory.storage_drivers().into_iter();
+        drivers.find(|driver| driver.info().kind == kind).expect("the provider has this driver")
+    }
+
     /// The cluster as it is now.
     pub fn cluster(&self) -> Arc<Cluster> {
         self.cluster.lock().clone()

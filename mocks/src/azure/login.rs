@@ -126,7 +126,11 @@ impl Manager {
                     let ip = &interface["properties"]["ipConfigurations"][index]["properties"]["privateIPAddress"];
                     json!({ "ipAddress": [{ "privateIpAddress": ip, "publicIpAddress": "" }] })
                 };
+                let data_disk = |disk: &Value| json!({ "lun": disk["lun"].to_string(), "managedDisk": disk["managedDisk"] });
+                let data_disks =
+                    Vec::from_iter(super::disks::data_disks(machine).iter().map(data_disk));
                 let compute = json!({
+                    "storageProfile": { "dataDisks": data_disks },
                     "resourceId": machine["id"], "name": machine["name"], "location": REGION,
                     "zone": text(&machine["zones"][0]), "platformFaultDomain": "0", "platformSubFaultDomain": "",
                     "vmSize": machine["properties"]["hardwareProfile"]["vmSize"],

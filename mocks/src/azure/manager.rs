@@ -15,7 +15,10 @@ use super::{REGION, SUBSCRIPTION, login, machines, resources};
 use crate::tap::{Call, Refusal};
 use crate::wire::{Fake, Request, Response, Unknown};
 
-const READABLE: [&str; 10] = [
+const READABLE: [&str; 13] = [
+    "disks",
+    "snapshots",
+    "storageaccounts",
     "loadbalancers",
     "publicipaddresses",
     "networksecuritygroups",
@@ -78,7 +81,7 @@ impl Fake for Manager {
             let local = path.starts_with("/metadata/") && !path.ends_with("endpoints");
             (if local { "imds" } else { "login" }, last(path), "")
         };
-        let write = api == "arm" && method != Method::GET;
+        let write = api == "arm" && method != Method::GET && kind != "listKeys";
         Call { api, operation: format!("{method} {kind}"), target: target.into(), write, status: 0 }
     }
 
@@ -157,7 +160,11 @@ impl Manager {
             return Some(self.refuse(request, Refusal::Throttled, now));
         }
         self.buckets.insert(class, (level, now));
+        let of_storage = self.serve_disks(request, &body, now);
+        let of_storage = of_storage.or_else(|| self.serve_accounts(request, &body, now));
+        let of_storage = of_storage.or_else(|| self.poll_account(path, now));
         let response = match *request.method() {
+            _ if of_storage.is_some() => of_storage,
             Method::GET => self.read(request, now),
             Method::PATCH => self.patch_tags(path, &body),
             Method::PUT if !body.is_object() => {
@@ -175,9 +182,12 @@ impl Manager {
         let verb = match *request.method() {
             Method::GET => "read",
             Method::DELETE => "delete",
+            Method::POST => "action",
             _ => "write",
         };
         let mut needed = vec![match full_type(path) {
+            // Whoever began the operation may follow it.
+            kind if kind.ends_with("/asyncoperations") => return None,
             kind if kind.contains('/') => format!("{kind}/{verb}"),
             _ => "Microsoft.Resources/subscriptions/providers/read".into(),
         }];
@@ -321,7 +331,7 @@ impl Manager {
         Some(self.start(request, &id, if existing.is_some() { 200 } else { 201 }, now, false))
     }
 
-    fn start(
+    pub(super) fn start(
         &mut self,
         request: &Request,
         id: &str,
@@ -332,7 +342,7 @@ impl Manager {
         self.start_on(request, id, status, now, (false, fails))
     }
 
-    fn start_on(
+    pub(super) fn start_on(
         &mut self,
         request: &Request,
         id: &str,

@@ -1,6 +1,8 @@
-//! A fake Azure: Resource Manager for network and compute, sign-in and the metadata service.
+//! A fake Azure: Resource Manager for network, compute and storage, sign-in and the metadata service.
 
+mod accounts;
 mod balancers;
+mod disks;
 mod document;
 mod login;
 mod machines;
@@ -17,6 +19,7 @@ use parking_lot::MutexGuard;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+pub use self::accounts::ACCOUNT_KEY;
 use self::document::{key, text};
 pub use self::machines::Kind;
 pub use self::manager::Manager;

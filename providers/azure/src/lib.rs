@@ -1,7 +1,8 @@
 //! The Azure provider of cloud-controller.
 //!
 //! [`Azure`] is the way in. It reads `azure.json` and offers load balancers, instances, instance
-//! tags and routes under the names and tags that cloud-provider-azure uses.
+//! tags and routes under the names and tags that cloud-provider-azure uses, as well as
+//! managed disks, file shares and [`StorageAccounts`].
 
 #[macro_use]
 mod setting;
@@ -9,13 +10,16 @@ mod setting;
 mod arm;
 mod config;
 mod credentials;
+mod disks;
 mod instance_tags;
 mod instances;
 mod load_balancers;
 mod machines;
 mod metadata;
+mod placement;
 mod resource_tags;
 mod routes;
+mod storage;
 mod transport;
 
 use std::fmt;
@@ -24,13 +28,17 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use cloud_api::{
     CloudProvider, Instance, InstanceTags, Instances, LoadBalancers, ProviderFactory, Reference,
-    Result, Routes, Setup,
+    Result, Routes, Setup, StorageDriver,
 };
 
 use crate::arm::Arm;
 use crate::config::{Config, Endpoints};
 use crate::credentials::{Credentials, Identity};
 use crate::load_balancers::Balancers;
+pub use crate::storage::{
+    AccessTier, AccountKey, AccountKind, AccountRequest, AccountSku, StorageAccount,
+    StorageAccounts,
+};
 use crate::transport::Network;
 pub use crate::transport::Transport;
 
@@ -47,6 +55,31 @@ impl Azure {
     pub fn with_transport(mut self, transport: impl Transport + 'static) -> Self {
         self.transport = Some(Arc::new(transport));
         self
+    }
+
+    /// Connects for the sake of storage accounts alone.
+    ///
+    /// # Errors
+    ///
+    /// As for [`ProviderFactory::connect`].
+    pub async fn storage_accounts(&self, setup: &Setup) -> Result<StorageAccounts> {
+        self.cloud(setup).await.map(StorageAccounts::new)
+    }
+
+    async fn cloud(&self, setup: &Setup) -> Result<Arc<Cloud>> {
+        let document = config::Document::parse(setup)?;
+        let config = Config::new(&document, setup)?;
+        let identity = Identity::new(&document, setup)?;
+        let transport = self.transport(setup)?;
+        let endpoints = Endpoints::resolve(&document, setup, transport.as_ref()).await?;
+        let credentials = Credentials::new(identity, &endpoints, transport.clone(), setup)?;
+        let arm = Arm::new(endpoints.manager, transport, credentials, &config, setup);
+        Ok(Arc::new(Cloud { arm, config, storage_suffix: endpoints.storage_suffix }))
+    }
+
+    /// A node may do without a cloud config, and so without credentials.
+    async fn cloud_if_configured(&self, setup: &Setup) -> Result<Option<Arc<Cloud>>> {
+        if setup.config.is_some() { self.cloud(setup).await.map(Some) } else { Ok(None) }
     }
 
     fn transport(&self, setup: &Setup) -> Result<Arc<dyn Transport>> {
@@ -70,19 +103,16 @@ impl ProviderFactory for Azure {
     }
 
     async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>> {
-        let document = config::Document::parse(setup)?;
-        let config = Config::new(&document, setup)?;
-        let identity = Identity::new(&document, setup)?;
-        let transport = self.transport(setup)?;
-        let endpoints = Endpoints::resolve(&document, setup, transport.as_ref()).await?;
-        let credentials = Credentials::new(identity, &endpoints, transport.clone(), setup)?;
-        let arm = Arm::new(endpoints.manager, transport, credentials, &config, setup);
-        let cloud = Arc::new(Cloud { arm, config });
+        let cloud = self.cloud(setup).await?;
         Ok(Arc::new(Provider { balancers: Arc::new(Balancers::new(cloud.clone())), cloud }))
     }
 
     async fn local_instance(&self, setup: &Setup, node_name: &str) -> Result<Instance> {
         metadata::local_instance(self.transport(setup)?.as_ref(), setup, node_name).await
+    }
+
+    fn storage_drivers(&self) -> Vec<Arc<dyn StorageDriver>> {
+        vec![Arc::new(disks::Driver(self.clone())), Arc::new(storage::Driver(self.clone()))]
     }
 
     fn reference(&self) -> Reference {
@@ -102,6 +132,7 @@ impl ProviderFactory for Azure {
 struct Cloud {
     arm: Arc<Arm>,
     config: Config,
+    storage_suffix: String,
 }
 
 struct Provider {

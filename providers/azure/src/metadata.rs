@@ -19,17 +19,22 @@ pub(crate) fn endpoint(setup: &Setup) -> Result<Url> {
     Url::parse(text).map_err(|e| Error::invalid(format!("{ENDPOINT_VARIABLE}: {text:?}: {e}")))
 }
 
+pub(crate) async fn document(
+    transport: &dyn Transport,
+    setup: &Setup,
+    path: &str,
+) -> Result<serde_json::Value> {
+    let url = transport::at(&endpoint(setup)?, path, Some(API_VERSION));
+    transport::get_json(transport, http::Request::get(url.as_str()).header("metadata", "true"))
+        .await
+}
+
 pub(crate) async fn local_instance(
     transport: &dyn Transport,
     setup: &Setup,
     node_name: &str,
 ) -> Result<Instance> {
-    let endpoint = endpoint(setup)?;
-    let request = |path| {
-        let url = transport::at(&endpoint, path, Some(API_VERSION));
-        http::Request::get(url.as_str()).header("metadata", "true")
-    };
-    let answer = transport::get_json(transport, request("/metadata/instance")).await?;
+    let answer = document(transport, setup, "/metadata/instance").await?;
     let compute = answer.at("compute");
     let id = MachineId::parse(compute.text("resourceId"))
         .ok_or_else(|| Error::transient("the metadata service names no virtual machine"))?;
@@ -54,7 +59,7 @@ pub(crate) async fn local_instance(
         firsts.iter().filter_map(|ip| ip.filled("publicIpAddress")).map(str::to_owned).collect();
     // A Standard public IP shows only in this document, which a machine may not have at all.
     if public.is_empty()
-        && let Ok(more) = transport::get_json(transport, request("/metadata/loadbalancer")).await
+        && let Ok(more) = document(transport, setup, "/metadata/loadbalancer").await
     {
         let mapped = more.items("loadbalancer/publicIpAddresses").iter();
         let ours = mapped.filter(|pair| private.contains(&pair.text("privateIpAddress")));

@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a broken set-up must fail the test at once")]
 
 mod balancers;
+mod ebs;
 
 use aws_config::SdkConfig;
 use aws_credential_types::Credentials;

@@ -13,8 +13,14 @@ const BUSY: [&str; 4] = [
     "OperationPreempted",
 ];
 const SUPERSEDED: [&str; 2] = ["Canceled", "CanceledAndSupersededDueToAnotherOperation"];
-const MISSING: [&str; 4] =
-    ["ResourceNotFound", "NotFound", "ParentResourceNotFound", "ResourceGroupNotFound"];
+const MISSING: [&str; 6] = [
+    "ResourceNotFound",
+    "ShareNotFound",
+    "StorageAccountNotFound",
+    "NotFound",
+    "ParentResourceNotFound",
+    "ResourceGroupNotFound",
+];
 
 /// The error in the body of an answer, or of a failed operation, whose status is 200.
 pub(super) fn from_body(status: u16, body: &Value) -> Error {

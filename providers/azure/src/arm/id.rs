@@ -63,6 +63,8 @@ pub(super) fn query(path: &str, read: bool) -> &'static str {
         ("microsoft.compute", "virtualmachines") if read && scale_set_of(path).is_some() => {
             "api-version=2024-07-01&$expand=instanceView"
         }
+        ("microsoft.compute", "disks" | "snapshots") => "api-version=2024-03-02",
+        ("microsoft.storage", _) => "api-version=2023-05-01",
         ("microsoft.compute", _) => "api-version=2024-07-01",
         _ => "api-version=2024-03-01",
     }

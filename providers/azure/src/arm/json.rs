@@ -61,7 +61,9 @@ pub(crate) trait Json {
 
     /// Whether an operation on the resource is still running.
     fn in_flux(&self) -> bool {
-        ["Creating", "Updating", "Deleting"].iter().any(|state| self.in_state(state))
+        ["Creating", "ResolvingDNS", "Updating", "Deleting"]
+            .iter()
+            .any(|state| self.in_state(state))
     }
 
     fn set(&mut self, path: &str, value: impl Into<Value>) {

@@ -16,7 +16,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use cloud_api::{Error, ErrorKind, Metric, MetricKind, Metrics, Result, Setup};
+use cloud_api::{Error, ErrorKind, Fence, Metric, MetricKind, Metrics, Result, Setup};
 use http::{HeaderMap, Method};
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -69,6 +69,7 @@ pub(crate) struct Arm {
     network_subscription: String,
     user_agent: String,
     metrics: Arc<dyn Metrics>,
+    fence: Fence,
     in_flight: Semaphore,
     reads: Budget,
     writes: Budget,
@@ -124,6 +125,7 @@ impl Arm {
             network_subscription: config.network_subscription.clone(),
             user_agent: agent.trim_end().to_owned(),
             metrics: setup.metrics.clone(),
+            fence: setup.fence.clone(),
             in_flight: Semaphore::new(CALLS_IN_FLIGHT),
             reads: Budget::default(),
             writes: Budget::default(),
@@ -184,6 +186,9 @@ impl Arm {
         let _permit = self.in_flight.acquire().await;
         // The calls ahead in the queue may have been throttled.
         budget.admit().await?;
+        if call.method != Method::GET {
+            self.fence.check()?;
+        }
         let started = Instant::now();
         let body = call.body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
         let response = transport::exchange(self.transport.as_ref(), head, body).await;

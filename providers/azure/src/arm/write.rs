@@ -100,6 +100,25 @@ impl Arm {
         self.operate(Method::PATCH, id, None, Some(body)).await
     }
 
+    /// Changes a part of a resource, provided that it is still as `observed`.
+    pub(crate) async fn amend(
+        &self,
+        method: Method,
+        id: &str,
+        observed: &Value,
+        body: &Value,
+    ) -> Result<()> {
+        let condition = observed.filled("etag").map(|etag| ("if-match", etag));
+        self.operate(method, id, condition, Some(body)).await
+    }
+
+    /// An action that answers at once, such as listing keys.
+    pub(crate) async fn post(&self, path: &str) -> Result<Value> {
+        let (url, empty) = (self.url(path, &Method::POST)?, serde_json::json!({}));
+        let call = Call { url, method: Method::POST, condition: None, body: Some(&empty) };
+        Ok(self.send(&call).await?.body)
+    }
+
     fn turn(&self, id: &str) -> Arc<tokio::sync::Mutex<()>> {
         let mut turns = self.turns.lock();
         turns.retain(|_, turn| turn.strong_count() > 0);

@@ -9,11 +9,14 @@ use crate::arm::Json;
 use crate::transport::{self, Transport};
 
 pub(super) const STACK_CLOUD: &str = "azurestackcloud";
+pub(crate) const PUBLIC_STORAGE_SUFFIX: &str = "core.windows.net";
 const ENVIRONMENT_FILE: &str = "AZURE_ENVIRONMENT_FILEPATH";
 
 pub(crate) struct Endpoints {
     pub manager: Url,
     pub login: Url,
+    /// What the host names of storage accounts end in.
+    pub storage_suffix: String,
     audience: String,
 }
 
@@ -40,6 +43,7 @@ impl Endpoints {
                     endpoints.manager =
                         entry.filled("resourceManager").map_or(Ok(address), web_url)?;
                     endpoints.login = web_url(entry.text("authentication/loginEndpoint"))?;
+                    endpoints.use_storage_suffix(entry.filled("suffixes/storage"));
                     let audience = entry.texts("authentication/audiences").next();
                     endpoints.audience = audience.unwrap_or(endpoints.manager.as_str()).to_owned();
                 }
@@ -52,6 +56,7 @@ impl Endpoints {
             if let Some((manager, audience)) = manager.zip(file.filled("tokenaudience")) {
                 (endpoints.manager, endpoints.audience) = (url(manager)?, audience.to_owned());
             }
+            endpoints.use_storage_suffix(file.filled("storageendpointsuffix"));
             if let Some(login) = file.filled("activedirectoryendpoint") {
                 endpoints.login = url(login)?;
             }
@@ -59,18 +64,29 @@ impl Endpoints {
         Ok(endpoints)
     }
 
+    fn use_storage_suffix(&mut self, suffix: Option<&str>) {
+        if let Some(suffix) = suffix {
+            self.storage_suffix = suffix.to_owned();
+        }
+    }
+
     fn built_in(cloud: &str) -> Result<Self> {
-        let (manager, login) = match cloud {
-            "azurechinacloud" => ("management.chinacloudapi.cn", "login.chinacloudapi.cn"),
-            "azureusgovernment" | "azureusgovernmentcloud" => {
-                ("management.usgovcloudapi.net", "login.microsoftonline.us")
+        let (manager, login, storage) = match cloud {
+            "azurechinacloud" => {
+                ("management.chinacloudapi.cn", "login.chinacloudapi.cn", "core.chinacloudapi.cn")
             }
-            _ => ("management.azure.com", "login.microsoftonline.com"),
+            "azureusgovernment" | "azureusgovernmentcloud" => (
+                "management.usgovcloudapi.net",
+                "login.microsoftonline.us",
+                "core.usgovcloudapi.net",
+            ),
+            _ => ("management.azure.com", "login.microsoftonline.com", PUBLIC_STORAGE_SUFFIX),
         };
         let audience = format!("https://{manager}");
         Ok(Self {
             manager: web_url(&audience)?,
             login: web_url(&format!("https://{login}"))?,
+            storage_suffix: storage.into(),
             audience,
         })
     }

@@ -10,7 +10,7 @@ use cloud_api::{Error, Result, Setting, Setup, Tags};
 use serde_json::{Value, json};
 
 pub(crate) use self::document::Document;
-pub(crate) use self::endpoints::Endpoints;
+pub(crate) use self::endpoints::{Endpoints, PUBLIC_STORAGE_SUFFIX};
 use crate::arm::{is_name, resource_id};
 use crate::resource_tags::{self, TagPolicy};
 

@@ -3,12 +3,14 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "these are tests")]
 
 mod addresses;
+mod disks;
 mod faults;
 mod nodes;
 mod rules;
 mod scale;
 mod security;
 mod setup;
+mod storage_accounts;
 
 use cloud_api::{ConfigFile, Result, Service, async_trait};
 use cloud_controller_azure::{Azure, Transport};

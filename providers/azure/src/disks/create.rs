@@ -1,0 +1,149 @@
+//! Creates a disk. Its name follows from the request's, so a retry finds the same one.
+
+use azure_mgmt_compute::models::creation_data::CreateOption;
+use azure_mgmt_compute::models::{self as compute, CreationData, Resource};
+use cloud_api::{Content, Disk, DiskRequest, Error, ErrorKind, Mode, Parameters, Result};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::class::{self, DEFAULT_SKU, Speed};
+use super::parameters::{ATTRIBUTES, CLASS, NAME, PERFORMANCE_PLUS};
+use super::{DISKS, KUBERNETES_ZONE, ManagedDisks, SIZE, SNAPSHOTS, ZONE, describe, is_shareable};
+use crate::arm::{Edit, Json, from_model, resource_id};
+use crate::placement::{self, Placement};
+
+const MAX_NAME: usize = 80;
+const LEAST_WITH_PERFORMANCE_PLUS: u64 = 513;
+pub(super) const SOURCE: &str = "properties/creationData/sourceResourceId";
+
+/// The name of the disk or snapshot for a request. One that Azure would refuse is replaced by a
+/// digest, never by chance.
+pub(super) fn resource_name(name: &str) -> String {
+    let cut = &name[..name.floor_char_boundary(MAX_NAME)];
+    let is_valid = cut.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        && cut.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && !cut.ends_with(['-', '.']);
+    if is_valid { cut.to_owned() } else { format!("pvc-{}", hex::encode(Sha256::digest(name))) }
+}
+
+/// Writes `body` unless the resource exists and is whole, and returns the resource.
+pub(super) async fn put_once(
+    disks: &ManagedDisks,
+    id: &str,
+    present: Option<Value>,
+    body: Value,
+) -> Result<Value> {
+    let made = match present {
+        Some(resource) if !resource.in_state("Failed") => Some(resource),
+        present => {
+            disks.cloud.arm.commit(Mode::Apply, id, present.as_ref(), Edit::Put(body)).await?
+        }
+    };
+    made.ok_or_else(|| super::missing(id))
+}
+
+pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Result<Disk> {
+    let class = Parameters::strict(&request.parameters, CLASS)?;
+    let attributes = Parameters::strict(&request.attributes, ATTRIBUTES)?;
+    let chosen_sku = Speed::read(&attributes)?.sku;
+    let parameters = class.overlaid(attributes);
+    let mut speed = Speed::read(&parameters)?;
+    speed.sku = chosen_sku.or(speed.sku);
+    let sku = speed.sku.unwrap_or(DEFAULT_SKU);
+    speed.check(sku)?;
+    class::check_the_rest(&parameters, sku)?;
+    let place = Placement::read(&parameters, &disks.cloud.config)?;
+    let name = parameters.text(&NAME).map(|name| placement::fill(name, &parameters));
+    let id = resource_id(
+        &place.subscription,
+        &place.group,
+        DISKS,
+        &resource_name(name.as_ref().unwrap_or(&request.name)),
+    );
+
+    let (kind, source_id) = match &request.content {
+        Content::Blank => ("", ""),
+        Content::Restored(id) => (SNAPSHOTS, id.as_str()),
+        Content::Cloned(id) => (DISKS, id.as_str()),
+        _ => return Err(Error::invalid("this kind of source is not supported")),
+    };
+    let present = disks.read(DISKS, &id).await?;
+    // A retry must succeed even if the source has been deleted since.
+    let source = match &present {
+        None if !kind.is_empty() => disks.existing(kind, source_id).await?,
+        _ => Value::Null,
+    };
+    let plus = parameters.flag(&PERFORMANCE_PLUS)? == Some(true);
+    let least = source.number(SIZE).max(if plus { LEAST_WITH_PERFORMANCE_PLUS } else { 1 });
+    let gib = request.size.choose(least, least..=class::largest(sku))?;
+
+    let mut creation =
+        CreationData::new(if kind.is_empty() { CreateOption::Empty } else { CreateOption::Copy });
+    creation.source_resource_id = Some(source_id.to_owned()).filter(|id| !id.is_empty());
+    let mut disk = compute::Disk::new(Resource::new(place.location.clone()));
+    disk.properties = Some(class::properties(&parameters, &speed, creation, gib)?);
+    disk.resource.tags = Some(json!(placement::tags(&parameters, &disks.tags)?));
+    if !sku.ends_with("ZRS") {
+        disk.zones.extend(zone(request, &place.location, (kind == DISKS).then_some(&source))?);
+    }
+    let mut body = from_model(&disk);
+    body.set("sku/name", sku);
+    if let Some(edge_zone) = &disks.cloud.config.edge_zone {
+        body.set("extendedLocation", edge_zone.clone());
+    }
+    if request.shared && !is_shareable(&body) {
+        return Err(Error::invalid("a disk for several nodes needs maxShares of 2 or more"));
+    }
+
+    let resource = put_once(disks, &id, present, body).await?;
+    let mut disk = describe(&id, &resource);
+    if !request.size.admits(disk.gib)
+        || !resource.is(SOURCE, source_id)
+        || (request.shared && !disk.shareable)
+    {
+        let message =
+            format!("the disk of this name has another size ({} GiB), source or access", disk.gib);
+        return Err(Error::new(ErrorKind::AlreadyExists, message));
+    }
+    disk.context = request.parameters.clone();
+    disk.context.insert("requestedsizegib".into(), disk.gib.to_string());
+    Ok(disk)
+}
+
+/// The number of the disk's zone; none for a disk outside all zones. A clone stays with its source.
+fn zone(request: &DiskRequest, location: &str, original: Option<&Value>) -> Result<Option<String>> {
+    let named =
+        request.places.iter().filter_map(|place| place.get(ZONE).or(place.get(KUBERNETES_ZONE)));
+    // A machine outside all zones reports an empty one, or its fault domain.
+    let number = |zone: &String| match zone.to_lowercase().rsplit_once('-') {
+        Some((region, number)) => (region == location).then(|| Some(number.to_owned())),
+        None => Some(None),
+    };
+    let (anywhere, mut allowed) = (named.clone().next().is_none(), named.filter_map(number));
+    let chosen = match original.map(|disk| disk.texts("zones").next().map(str::to_owned)) {
+        Some(zone) => {
+            (anywhere || zone.is_none() || allowed.any(|allowed| allowed == zone)).then_some(zone)
+        }
+        None => allowed.next().or(anywhere.then_some(None)),
+    };
+    chosen.ok_or_else(|| {
+        Error::new(
+            ErrorKind::Exhausted,
+            format!("no allowed zone in {location} can hold this disk"),
+        )
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_azure_would_refuse_is_replaced_the_same_way_each_time() {
+        assert_eq!(resource_name(&"a".repeat(128)), "a".repeat(80));
+        assert_eq!(resource_name("../x?y"), resource_name("../x?y"));
+        assert!(
+            resource_name("../x?y").starts_with("pvc-") && resource_name("é").len() <= MAX_NAME
+        );
+    }
+}
