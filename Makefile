@@ -13,8 +13,12 @@ build:
 demo: build
 	$(BIN)/demo $(PROVIDER) $(if $(filter-out 0,$(KEEP)),--keep)
 
+# The tests on loop devices need root. Without it they are reported as ignored.
 test:
 	cargo test --workspace --locked
+ifeq ($(shell id -u),0)
+	cargo test --workspace --locked --test e2e -- --ignored
+endif
 
 # Beside programs that we did not write: Go's providers, moto and Helm.
 interop:
