@@ -5,5 +5,6 @@
 
 mod aws;
 mod azure;
+mod chart;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cloud-controller");

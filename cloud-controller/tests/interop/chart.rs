@@ -1,0 +1,119 @@
+//! The Helm chart: Helm accepts it, the API server accepts it, and its Pod could start a cluster.
+
+use std::process::Command;
+
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::cloud::MockCloud;
+use cloud_mocks::cluster::{TestCluster, User};
+use cloud_mocks::process::{Process, free_port, run, until};
+use cloud_mocks::programs;
+use cloud_mocks::world::{UNINITIALIZED, World};
+use serde_json::{Value, json};
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+const APPS: &str = "/apis/apps/v1/namespaces/kube-system";
+
+fn helm(cluster: &TestCluster, verb: &[&str], values: &Value) {
+    let mut helm = Command::new(programs::helm());
+    helm.env_clear()
+        .env("HOME", cluster.folder())
+        .env("KUBECONFIG", cluster.kubeconfig(User::Admin));
+    let values = cluster.write("values.json", &values.to_string());
+    run(helm.args(verb).args([CHART, "--namespace=kube-system", "--values"]).arg(values));
+}
+
+fn texts(list: &Value) -> Vec<String> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+#[tokio::test]
+#[ignore = "needs a peer: make interop"]
+async fn every_variant_passes_lint_and_the_api_server_and_names_only_flags_that_exist() {
+    let cluster = TestCluster::start().await;
+    let csi = |file| {
+        let sidecars = json!({"repository": "example.com/sidecars"});
+        json!({"disk": {"enabled": true, "snapshots": true}, "file": {"enabled": file}, "sidecars": sidecars, "configOnNodes": file})
+    };
+    for (values, workloads) in [
+        (json!({}), 1),
+        (json!({"csi": csi(false), "cloudConfig": {"hostPath": "/etc/kubernetes/cloud.conf"}}), 3),
+        (
+            json!({
+                "provider": "azure", "csi": csi(true), "cloudConfig": {"secretName": "azure"},
+                "apiServer": {"host": "127.0.0.1"}, "clusterCIDR": "10.244.0.0/16,fd00::/48",
+                "env": [{"name": "A", "value": "b"}], "extraArgs": ["--drift=repair"],
+            }),
+            5,
+        ),
+    ] {
+        helm(&cluster, &["lint", "--strict"], &values);
+        helm(&cluster, &["upgrade", "--install", "cloud-controller"], &values);
+
+        let mut installed = cluster.list(&format!("{APPS}/deployments")).await;
+        installed.extend(cluster.list(&format!("{APPS}/daemonsets")).await);
+        assert_eq!(installed.len(), workloads);
+        for workload in installed {
+            let args = texts(&workload["spec"]["template"]["spec"]["containers"][0]["args"]);
+            run(Command::new(crate::BINARY).env_clear().args(args).arg("--help"));
+        }
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a peer: make interop"]
+async fn with_its_own_flags_and_role_it_starts_a_cluster_of_one_unready_node_and_no_route_table() {
+    let (world, port) = (World::new(crate::BINARY, MockAws::start().await).await, free_port());
+    let values = json!({"clusterName": "prod", "clusterCIDR": "10.244.0.0/16", "port": port});
+    helm(&world.cluster, &["install", "cloud-controller"], &values);
+    let deployment =
+        world.cluster.get(&format!("{APPS}/deployments/cloud-controller")).await.unwrap();
+    let pod = &deployment["spec"]["template"]["spec"];
+    let taints =
+        [UNINITIALIZED, "node.kubernetes.io/not-ready", "node-role.kubernetes.io/control-plane"];
+    assert!(
+        taints.iter().all(|key| pod["tolerations"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|t| t["key"] == *key))
+    );
+    assert_eq!((&pod["hostNetwork"], &pod["dnsPolicy"]), (&json!(true), &json!("Default")));
+
+    let tokens = "/api/v1/namespaces/kube-system/serviceaccounts/cloud-controller/token";
+    let token = world.cluster.create(tokens, &json!({"spec": {}})).await["status"]["token"].take();
+    let mut kubeconfig: Value =
+        serde_json::from_slice(&std::fs::read(world.cluster.kubeconfig(User::Visitor)).unwrap())
+            .unwrap();
+    kubeconfig["users"][0]["user"]["token"] = token;
+    let config =
+        world.cloud.cloud_config().replace("[Global]", "[Global]\nRouteTableID = rtb-missing");
+    let mut command = world.command_with_config(&config);
+    command.args(texts(&pod["containers"][0]["args"])).arg("--leader-elect").arg("--kubeconfig");
+    let controller =
+        Process::spawn(command.arg(world.cluster.write("pod.kubeconfig", &kubeconfig.to_string())));
+
+    let machine = world.cloud.launch();
+    let unready = json!({"spec": {"podCIDR": "10.244.0.0/24"}, "status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    world.register_as(&machine, unready).await;
+    world.initialised(&machine).await;
+    controller.logged("rtb-missing").await;
+    let web = world.expose("web", json!({})).await;
+    world.event("web", "EnsuredLoadBalancer").await;
+    world.delete(&web).await;
+    let client = reqwest::Client::builder()
+        .no_proxy()
+        .tls_danger_accept_invalid_certs(true)
+        .build()
+        .unwrap();
+    let metrics = || {
+        client
+            .get(format!("https://127.0.0.1:{port}/metrics"))
+            .bearer_auth(User::Admin.token())
+            .send()
+    };
+    until("metrics are served", async || {
+        metrics().await.is_ok_and(|answer| answer.status() == 200)
+    })
+    .await;
+    assert!(!controller.log().contains("forbidden"), "{}", controller.log());
+}

@@ -1,0 +1,132 @@
+{{- define "cc.labels" -}}
+app.kubernetes.io/name: cloud-controller
+app.kubernetes.io/instance: {{ .Release.Name }}
+{{- end }}
+
+{{- define "cc.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "cc.confined" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{/* The items of `env` that lead to the API server. */}}
+{{- define "cc.apiServerEnv" -}}
+{{- with .Values.apiServer.host }}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ . | quote }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ $.Values.apiServer.port | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "cc.env" -}}
+{{- include "cc.apiServerEnv" . }}
+{{- with .Values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "cc.configArg" -}}
+{{- if or .Values.cloudConfig.secretName .Values.cloudConfig.hostPath }}
+- --cloud-config=/etc/cloud-controller/config
+{{- end }}
+{{- end }}
+
+{{- define "cc.configMount" -}}
+{{- if .Values.cloudConfig.secretName }}
+- {name: config, mountPath: /etc/cloud-controller, readOnly: true}
+{{- else if .Values.cloudConfig.hostPath }}
+- {name: config, mountPath: /etc/cloud-controller/config, readOnly: true}
+{{- end }}
+{{- end }}
+
+{{- define "cc.configVolume" -}}
+{{- with .Values.cloudConfig }}
+{{- if .secretName }}
+- name: config
+  secret:
+    secretName: {{ .secretName | quote }}
+    items:
+      - {key: {{ .secretKey | quote }}, path: config}
+{{- else if .hostPath }}
+- name: config
+  hostPath: {path: {{ .hostPath | quote }}, type: File}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* A service account, with a ClusterRole of its own. Takes root, name and rules. */}}
+{{- define "cc.account" -}}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {{ .name }}
+  namespace: {{ .root.Release.Namespace }}
+  labels: {{- include "cc.labels" .root | nindent 4 }}
+  annotations: {{- toYaml .root.Values.serviceAccountAnnotations | nindent 4 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ .name }}
+  labels: {{- include "cc.labels" .root | nindent 4 }}
+rules: {{- .rules | trim | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ .name }}
+  labels: {{- include "cc.labels" .root | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ .name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .name }}, namespace: {{ .root.Release.Namespace }}}
+{{- end }}
+
+{{/* Gives an account a Role in a namespace. Takes root, name, account, namespace and role. */}}
+{{- define "cc.roleBinding" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: {{ .name }}
+  namespace: {{ .namespace }}
+  labels: {{- include "cc.labels" .root | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ .role }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ .account }}, namespace: {{ .root.Release.Namespace }}}
+{{- end }}
+
+{{/* The CSI drivers that are switched on: their names by kind, as JSON. */}}
+{{- define "cc.drivers" -}}
+{{- $drivers := dict }}
+{{- if .Values.csi.disk.enabled }}
+{{- $_ := set $drivers "disk" (eq .Values.provider "aws" | ternary "ebs.csi.aws.com" "disk.csi.azure.com") }}
+{{- end }}
+{{- if .Values.csi.file.enabled }}
+{{- if ne .Values.provider "azure" }}{{ fail "csi.file is for provider azure" }}{{ end }}
+{{- $_ := set $drivers "file" "file.csi.azure.com" }}
+{{- end }}
+{{- toJson $drivers }}
+{{- end }}
+
+{{/* A sidecar's container, without its own arguments. Takes root and name. */}}
+{{- define "cc.sidecar" -}}
+{{- $images := .root.Values.csi.sidecars -}}
+- name: {{ .name }}
+  image: {{ printf "%s/%s" (required "set csi.sidecars.repository: see docs/storage.md" $images.repository) (get $images .name) | quote }}
+  {{- include "cc.confined" . | nindent 2 }}
+  env: {{- include "cc.apiServerEnv" .root | nindent 4 }}
+  volumeMounts:
+    - {name: socket, mountPath: /csi}
+    {{- if eq .name "registrar" }}
+    - {name: registration, mountPath: /registration}
+    {{- end }}
+  args:
+    - --csi-address=/csi/csi.sock
+{{- end }}

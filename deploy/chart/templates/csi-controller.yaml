@@ -1,0 +1,90 @@
+{{- range $kind, $driver := include "cc.drivers" . | fromJson }}
+{{- $name := printf "%s-%s" $.Release.Name $kind }}
+{{- $disk := eq $kind "disk" }}
+---
+apiVersion: storage.k8s.io/v1
+kind: CSIDriver
+metadata:
+  name: {{ $driver }}
+  labels: {{- include "cc.labels" $ | nindent 4 }}
+spec:
+  attachRequired: {{ $disk }}
+  podInfoOnMount: {{ not $disk }}
+  fsGroupPolicy: {{ ternary "File" "ReadWriteOnceWithFSType" $disk }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "cc.labels" $ | nindent 4 }}
+spec:
+  replicas: {{ $.Values.replicas }}
+  selector:
+    matchLabels:
+      {{- include "cc.labels" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $kind }}
+  template:
+    metadata:
+      labels:
+        {{- include "cc.labels" $ | nindent 8 }}
+        app.kubernetes.io/component: {{ $kind }}
+        {{- with $.Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ $name }}
+      priorityClassName: system-cluster-critical
+      imagePullSecrets: {{- toYaml $.Values.imagePullSecrets | nindent 8 }}
+      nodeSelector: {{- toYaml $.Values.nodeSelector | nindent 8 }}
+      tolerations:
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+      securityContext: {{- toYaml $.Values.podSecurityContext | nindent 8 }}
+      containers:
+        - name: driver
+          {{- include "cc.image" $ | nindent 10 }}
+          {{- include "cc.confined" $ | nindent 10 }}
+          args:
+            - csi
+            - --mode=controller
+            - --driver={{ $kind }}
+            - --cloud-provider={{ $.Values.provider }}
+            - --v={{ $.Values.verbosity }}
+            {{- include "cc.configArg" $ | nindent 12 }}
+            {{- with (get $.Values.csi $kind).extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          env: {{- include "cc.env" $ | nindent 12 }}
+          livenessProbe:
+            httpGet: {path: /healthz, port: 9808}
+            initialDelaySeconds: 10
+            failureThreshold: 5
+          resources: {{- toYaml $.Values.resources | nindent 12 }}
+          volumeMounts:
+            - {name: socket, mountPath: /csi}
+            {{- include "cc.configMount" $ | nindent 12 }}
+        {{- include "cc.sidecar" (dict "root" $ "name" "provisioner") | nindent 8 }}
+            - --leader-election
+            - --extra-create-metadata
+            - --timeout=60s
+            {{- if $disk }}
+            - --default-fstype=ext4
+            {{- end }}
+        {{- include "cc.sidecar" (dict "root" $ "name" "resizer") | nindent 8 }}
+            - --leader-election
+            - --timeout=60s
+            - --handle-volume-inuse-error=false
+        {{- if $disk }}
+        {{- include "cc.sidecar" (dict "root" $ "name" "attacher") | nindent 8 }}
+            - --leader-election
+            - --timeout=6m
+            - --worker-threads=100
+        {{- if $.Values.csi.disk.snapshots }}
+        {{- include "cc.sidecar" (dict "root" $ "name" "snapshotter") | nindent 8 }}
+            - --leader-election
+            - --extra-create-metadata
+        {{- end }}
+        {{- end }}
+        {{- include "cc.sidecar" (dict "root" $ "name" "liveness") | nindent 8 }}
+            - --http-endpoint=:9808
+      volumes:
+        - {name: socket, emptyDir: {}}
+        {{- include "cc.configVolume" $ | nindent 8 }}
+{{- end }}

@@ -1,0 +1,72 @@
+{{- if not (has .Values.provider (list "aws" "azure")) }}{{ fail "provider must be aws or azure" }}{{ end }}
+{{- $routes := ne .Values.clusterCIDR "" -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ .Release.Name }}
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "cc.labels" . | nindent 4 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  # A replica holds a port of its node, so a new one may need an old one's place. With a single
+  # control plane node the second replica stays Pending, and must not hold up a rollout.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 100%}
+  selector:
+    matchLabels:
+      {{- include "cc.labels" . | nindent 6 }}
+      app.kubernetes.io/component: manager
+  template:
+    metadata:
+      labels:
+        {{- include "cc.labels" . | nindent 8 }}
+        app.kubernetes.io/component: manager
+        {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+    spec:
+      serviceAccountName: {{ .Release.Name }}
+      priorityClassName: system-cluster-critical
+      imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
+      # It must run before there is a CNI or cluster DNS, on a Node that it has yet to initialise.
+      hostNetwork: true
+      dnsPolicy: Default
+      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
+      tolerations:
+        - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
+        - {key: node.kubernetes.io/not-ready, operator: Exists}
+        - {key: node.kubernetes.io/network-unavailable, operator: Exists}
+        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+        - {key: CriticalAddonsOnly, operator: Exists}
+      securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
+      containers:
+        - name: manager
+          {{- include "cc.image" . | nindent 10 }}
+          {{- include "cc.confined" . | nindent 10 }}
+          args:
+            - --cloud-provider={{ .Values.provider }}
+            - {{ printf "--cluster-name=%s" .Values.clusterName | quote }}
+            - --configure-cloud-routes={{ $routes }}
+            {{- if $routes }}
+            - {{ printf "--cluster-cidr=%s" .Values.clusterCIDR | quote }}
+            {{- end }}
+            - --allocate-node-cidrs={{ .Values.allocateNodeCIDRs }}
+            - --secure-port={{ .Values.port }}
+            - --v={{ .Values.verbosity }}
+            {{- include "cc.configArg" . | nindent 12 }}
+            {{- with .Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
+          env: {{- include "cc.env" . | nindent 12 }}
+          ports:
+            - {name: https, containerPort: {{ .Values.port }}}
+          # A Node that is not initialised may have no address for the kubelet to probe.
+          startupProbe:
+            httpGet: {host: 127.0.0.1, path: /livez, port: https, scheme: HTTPS}
+            periodSeconds: 5
+            failureThreshold: 36
+          livenessProbe:
+            httpGet: {host: 127.0.0.1, path: /livez, port: https, scheme: HTTPS}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, path: /readyz, port: https, scheme: HTTPS}
+            timeoutSeconds: 5
+          resources: {{- toYaml .Values.resources | nindent 12 }}
+          volumeMounts: {{- include "cc.configMount" . | nindent 12 }}
+      volumes: {{- include "cc.configVolume" . | nindent 8 }}

@@ -1,0 +1,75 @@
+# aws or azure.
+provider: aws
+# --cluster-name. On Azure it names the load balancers, so keep the value that you have.
+clusterName: kubernetes
+
+# Build it from deploy/Containerfile.
+image:
+  repository: cloud-controller
+  tag: "" # The chart's appVersion.
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# Where the cloud config is: in a Secret of the release's namespace, or in a file on the node.
+# AWS needs none on a tagged instance.
+cloudConfig:
+  secretName: ""
+  secretKey: cloud-config
+  hostPath: ""
+
+# A new cluster may not route the `kubernetes` Service until its CNI runs, which may wait for us.
+apiServer:
+  host: ""
+  port: 6443
+
+# Pod ranges, such as 10.244.0.0/16. Setting this turns on cloud routes.
+clusterCIDR: ""
+# Azure only: also give each Node its ranges.
+allocateNodeCIDRs: false
+
+replicas: 2
+port: 10258
+verbosity: 2
+extraArgs: []
+# For every container that talks to the cloud.
+env: []
+serviceAccountAnnotations: {}
+podLabels: {}
+nodeSelector:
+  node-role.kubernetes.io/control-plane: ""
+resources:
+  requests:
+    cpu: 20m
+    memory: 48Mi
+# A root-only azure.json on the node needs runAsUser: 0 and runAsNonRoot: false.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  seccompProfile:
+    type: RuntimeDefault
+
+csi:
+  # ebs.csi.aws.com or disk.csi.azure.com.
+  disk:
+    enabled: false
+    # Needs the VolumeSnapshot CRDs and their controller.
+    snapshots: false
+    extraArgs: []
+  # file.csi.azure.com.
+  file:
+    enabled: false
+    extraArgs: []
+  kubeletDir: /var/lib/kubelet
+  # Give the node plugins the cloud config too. On Azure they then read their exact disk limit,
+  # and the keys of storage accounts that no Secret holds.
+  configOnNodes: false
+  sidecars:
+    # Where the images below are, up to their last slash. docs/storage.md says where to find them.
+    repository: ""
+    provisioner: csi-provisioner:v6.1.0
+    attacher: csi-attacher:v4.10.0
+    resizer: csi-resizer:v2.0.0
+    snapshotter: csi-snapshotter:v8.4.0
+    registrar: csi-node-driver-registrar:v2.15.0
+    liveness: livenessprobe:v2.17.0
