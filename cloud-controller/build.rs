@@ -3,7 +3,6 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo:rerun-if-changed=proto/csi.proto");
     let descriptors = protox::compile(["csi.proto"], ["proto"])?;
-    // The tests use the client.
-    tonic_prost_build::configure().btree_map(".").compile_fds(descriptors)?;
+    tonic_prost_build::configure().build_client(false).btree_map(".").compile_fds(descriptors)?;
     Ok(())
 }

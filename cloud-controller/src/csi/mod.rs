@@ -7,7 +7,7 @@ mod controller;
 mod identity;
 mod node;
 
-#[allow(dead_code, missing_docs, clippy::all, reason = "generated")]
+#[allow(clippy::all, reason = "generated")]
 mod proto {
     tonic::include_proto!("csi.v1");
 }

@@ -22,6 +22,7 @@ macro_rules! on_both_clouds {
 mod accounts;
 mod aws;
 mod azure;
+mod csi;
 mod election;
 mod nodes;
 mod pod_network;

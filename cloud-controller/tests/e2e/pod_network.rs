@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use cloud_mocks::cloud::{Machine, MockCloud};
-use cloud_mocks::process::{eventually, until};
+use cloud_mocks::cluster::User;
+use cloud_mocks::process::{Process, eventually, until};
 use cloud_mocks::tap::{Fault, Refusal};
-use cloud_mocks::world::{World, node_path};
+use cloud_mocks::world::{UNINITIALIZED, World, has_taint, node_path};
 use serde_json::{Value, json};
 
 pub const ROUTES: [&str; 3] = [
@@ -82,4 +83,30 @@ async fn on_azure_nodes_get_pod_ranges_that_overlap_no_other() {
     world.cluster.delete(&node_path(&new)).await;
     assert_eq!(ranges(&late).await[0], "10.244.2.0/23");
     assert_eq!(ranges(&old).await, json!(held));
+}
+
+#[tokio::test]
+async fn as_cloud_node_manager_it_initialises_only_its_own_node_and_needs_no_credentials() {
+    let world = crate::on_azure().await;
+    let (own, other) = (world.cloud.launch(), world.cloud.launch());
+    let program = world.cluster.folder().join("cloud-node-manager");
+    std::os::unix::fs::symlink(crate::BINARY, &program).unwrap();
+    let mut command = std::process::Command::new(program);
+    command.env_clear().envs(world.cloud.env()).args([
+        "--wait-routes=true",
+        "--node-name",
+        &own.node_name,
+        "--kubeconfig",
+    ]);
+    let _manager = Process::spawn(command.arg(world.cluster.kubeconfig(User::Controller)));
+    world.register(&other).await;
+    world.register(&own).await;
+
+    let node = world.initialised(&own).await;
+
+    assert_eq!(node["spec"]["providerID"], own.provider_id);
+    assert_eq!(node["metadata"]["labels"]["topology.kubernetes.io/zone"], own.zone);
+    assert_eq!(network(&world, &own, "NodeInitialization").await, "True");
+    assert!(has_taint(&world.node(&other).await.unwrap(), UNINITIALIZED));
+    assert!(world.cloud.tap().calls().iter().all(|call| call.api == "imds"));
 }

@@ -1,0 +1,242 @@
+//! `make demo`: the real binary between a real API server and a fake cloud, step by step.
+
+#![allow(clippy::unwrap_used, reason = "a step that fails must end the demo")]
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::azure::MockAzure;
+use cloud_mocks::cloud::{Machine, MockCloud};
+use cloud_mocks::cluster::User;
+use cloud_mocks::csi::{Driver, claim};
+use cloud_mocks::process::{Process, until};
+use cloud_mocks::programs;
+use cloud_mocks::storage::MockStorage;
+use cloud_mocks::world::{Exposed, World};
+use serde_json::json;
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let args: Vec<_> = std::env::args().skip(1).collect();
+    let keep = args.iter().any(|arg| arg == "--keep");
+    match args.first().map(String::as_str) {
+        Some("aws") => aws(keep).await,
+        Some("azure") => azure(keep).await,
+        _ => {
+            eprintln!("PROVIDER must be aws or azure");
+            return ExitCode::FAILURE;
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+async fn aws(keep: bool) {
+    let mut demo = Demo::start(MockAws::start().await).await;
+
+    step("Two Services get a classic and a network load balancer");
+    demo.expose("web", json!({})).await;
+    let nlb = json!({"service.beta.kubernetes.io/aws-load-balancer-type": "nlb"});
+    let ranges = json!({"loadBalancerSourceRanges": ["203.0.113.0/24"]});
+    demo.expose("admin", json!({"metadata": {"annotations": nlb}, "spec": ranges})).await;
+    demo.show_cloud().await;
+    say(
+        "\nCluster tags: subnet-0002 and subnet-0003 carry the legacy tag of the cluster `staging`,",
+    );
+    say(
+        "one before our own tag and one after it, and both are ours. subnet-0000 is only staging's.",
+    );
+
+    demo.scale_up_and_restart().await;
+    demo.disk().await;
+    demo.end(keep).await;
+}
+
+async fn azure(keep: bool) {
+    let mut demo = Demo::start(MockAzure::start().await).await;
+
+    step("Two Services get addresses on the public and the internal load balancer");
+    let web = demo.expose("web", json!({})).await;
+    let (key, value) = demo.world.cloud.internal_annotation();
+    demo.expose("intranet", json!({"metadata": {"annotations": {key: value}}})).await;
+    demo.show_cloud().await;
+
+    step("web asks for sessionAffinity: ClientIP, and its rule changes in place");
+    let rule = || demo.world.cloud.rules(&web.uid).remove(0);
+    let distribution = || rule()["properties"]["loadDistribution"].as_str().unwrap().to_owned();
+    let before = distribution();
+    demo.world.edit(&web, json!({"spec": {"sessionAffinity": "ClientIP"}})).await;
+    until("the rule has changed", async || distribution() != before).await;
+    say(format!(
+        "{}: loadDistribution {before} -> {}",
+        rule()["name"].as_str().unwrap(),
+        distribution()
+    ));
+    demo.show_writes().await;
+
+    demo.scale_up_and_restart().await;
+    demo.disk().await;
+
+    step("A Premium file share gets a storage account of the kind that it needs");
+    let driver = Driver::start(binary(), &demo.world.cloud, None, |command| {
+        _ = command.arg("--driver=file")
+    })
+    .await;
+    let mut request = claim("pvc-shared", &demo.machines[0]);
+    request.parameters.insert("skuName".into(), "Premium_LRS".into());
+    let share = driver.create(request).await;
+    for account in demo.world.cloud.accounts() {
+        let [name, kind, sku] = [&account["name"], &account["kind"], &account["sku"]["name"]]
+            .map(|v| v.as_str().unwrap());
+        say(format!("account {name}: kind {kind}, sku {sku}"));
+    }
+    say(format!("share {}: {} GiB", share.volume_id, share.capacity_bytes >> 30));
+    driver.delete(&share).await.unwrap();
+    drop(driver);
+    demo.end(keep).await;
+}
+
+fn binary() -> PathBuf {
+    std::env::current_exe().unwrap().with_file_name("cloud-controller")
+}
+
+fn step(title: &str) {
+    println!("\n== {title}");
+}
+
+fn say(text: impl AsRef<str>) {
+    text.as_ref().lines().for_each(|line| println!("{}", format!("   {line}").trim_end()));
+}
+
+struct Demo<C> {
+    controller: Process,
+    world: World<C>,
+    machines: Vec<Machine>,
+    services: Vec<Exposed>,
+}
+
+impl<C: MockStorage> Demo<C> {
+    async fn start(cloud: C) -> Self {
+        step(&format!(
+            "Starting etcd, kube-apiserver, a fake of {} and cloud-controller, all on loopback",
+            cloud.provider()
+        ));
+        let world = World::new(binary(), cloud).await;
+        let mut demo = Self {
+            controller: world.start(&[]),
+            world,
+            machines: Vec::new(),
+            services: Vec::new(),
+        };
+        step("Two Nodes register, with the uninitialized taint, and are initialised");
+        for _ in 0..2 {
+            demo.add_node().await;
+        }
+        demo
+    }
+
+    async fn add_node(&mut self) {
+        let machine = self.world.add_node().await;
+        let node = self.world.node(&machine).await.unwrap();
+        let labels = &node["metadata"]["labels"];
+        let facts = [
+            &node["status"]["addresses"][0]["address"],
+            &labels["node.kubernetes.io/instance-type"],
+            &labels["topology.kubernetes.io/zone"],
+        ];
+        say(format!(
+            "{}: {}",
+            machine.node_name,
+            facts.map(|fact| fact.as_str().unwrap()).join(", ")
+        ));
+        say(format!("  {}", node["spec"]["providerID"].as_str().unwrap()));
+        self.machines.push(machine);
+    }
+
+    async fn expose(&mut self, name: &str, overlay: serde_json::Value) -> Exposed {
+        let service = self.world.expose(name, overlay).await;
+        self.services.push(service.clone());
+        service
+    }
+
+    async fn show_cloud(&self) {
+        self.world.quiet().await;
+        say(self.world.cloud.describe());
+        self.world.cloud.tap().forget();
+    }
+
+    /// The writes since the cloud was last shown.
+    async fn show_writes(&self) {
+        self.world.quiet().await;
+        let mut counts = BTreeMap::<_, usize>::new();
+        for call in self.world.cloud.tap().writes() {
+            *counts.entry(call.operation).or_default() += 1;
+        }
+        let counts: Vec<_> =
+            counts.iter().map(|(operation, count)| format!("{count} x {operation}")).collect();
+        say(format!(
+            "writes to the cloud: {}",
+            if counts.is_empty() { "none".into() } else { counts.join(", ") }
+        ));
+        self.world.cloud.tap().forget();
+    }
+
+    async fn scale_up_and_restart(&mut self) {
+        step("A third Node joins, and the load balancers follow");
+        self.add_node().await;
+        for service in &self.services {
+            self.world
+                .balancer(service, "it reaches the new Node", |b| {
+                    b.listeners[&80].reachable.len() == 3
+                })
+                .await;
+        }
+        self.show_writes().await;
+
+        step("The controller restarts, and finds everything in place");
+        assert!(self.controller.terminate().await.success());
+        self.controller = self.world.start_without_writes(&mut self.world.command()).await;
+        self.show_writes().await;
+    }
+
+    async fn disk(&self) {
+        step("The same binary, as a CSI driver, creates a disk and attaches it");
+        let (cloud, machine) = (&self.world.cloud, &self.machines[0]);
+        let driver = Driver::start(binary(), cloud, None, |_| {}).await;
+        let volume = driver.create(claim("pvc-data", machine)).await;
+        driver.attach(&volume, cloud.node_id(machine)).await.unwrap();
+        for disk in cloud.disks() {
+            let (name, (node, slot)) = (disk.id.rsplit('/').next().unwrap(), &disk.attached[0]);
+            say(format!("{name}: {} GiB of {}, on {node} at {slot}", disk.gib, disk.kind));
+        }
+        driver.detach(&volume, cloud.node_id(machine)).await;
+        driver.delete(&volume).await.unwrap();
+    }
+
+    async fn end(self, keep: bool) {
+        if keep {
+            step("Everything stays up until you press Ctrl-C. In another terminal:");
+            say(format!(
+                "export KUBECONFIG={}",
+                self.world.cluster.kubeconfig(User::Admin).display()
+            ));
+            say(format!(
+                "{} get nodes,services -o wide",
+                programs::cluster().join("kubectl").display()
+            ));
+            say(format!("tail -f {}", self.controller.log_path().display()));
+            return tokio::signal::ctrl_c().await.unwrap();
+        }
+        step("The Services are deleted");
+        for service in &self.services {
+            self.world.delete(service).await;
+        }
+        let leftovers = self.world.cloud.leftovers();
+        say(format!(
+            "left of them in the cloud: {}",
+            if leftovers.is_empty() { "nothing".into() } else { leftovers.join("\n") }
+        ));
+        assert!(leftovers.is_empty());
+    }
+}
