@@ -86,12 +86,15 @@ pub struct Report {
     pub changes: Vec<Change>,
     /// What the user should know.
     pub warnings: Vec<Warning>,
+    /// When to settle the [`Scope::Members`] again though no Node changes, because one of them
+    /// cannot join yet. Unlike [`State::Pending`], this does not hold the address back.
+    pub members_due: Option<Duration>,
 }
 
 impl Report {
     /// A report without changes or warnings.
     pub fn new(state: Result<State>) -> Self {
-        Self { state, changes: Vec::new(), warnings: Vec::new() }
+        Self { state, changes: Vec::new(), warnings: Vec::new(), members_due: None }
     }
 
     /// The answer for a due Service that the cluster does not list.

@@ -1,6 +1,9 @@
 //! The resources of the fake account.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use super::query::{Query, Tags};
 
@@ -17,11 +20,51 @@ pub(super) struct Instance {
     pub state: &'static str,
     pub groups: Vec<String>,
     pub checks_source: bool,
+    pub hardware: Hardware,
+}
+
+/// What an instance is made of.
+#[derive(Clone)]
+pub struct Hardware {
+    /// Its type.
+    pub instance_type: &'static str,
+    /// Its network interfaces, in the order in which EC2 lists them.
+    pub interfaces: Vec<Interface>,
+    /// Its public address.
+    pub public_ip: Option<&'static str>,
+    /// Its topology, from the top. Most types have none.
+    pub network_nodes: Vec<&'static str>,
+}
+
+/// A network interface of an instance.
+#[derive(Clone)]
+pub struct Interface {
+    /// 0 for the primary interface.
+    pub device_index: u8,
+    /// `in-use`, `attaching` or `detaching`.
+    pub status: &'static str,
+    /// Its private addresses, the primary one first.
+    pub ipv4: Vec<String>,
+    /// Its IPv6 addresses.
+    pub ipv6: Vec<String>,
+}
+
+impl Interface {
+    /// An interface that is in use, with `addresses` of either family.
+    pub fn new(device_index: u8, addresses: &[&str]) -> Self {
+        let (ipv6, ipv4) =
+            addresses.iter().map(|&ip| ip.to_owned()).partition(|ip| ip.contains(':'));
+        Self { device_index, status: "in-use", ipv4, ipv6 }
+    }
+}
+
+pub(super) fn private_name(ip: &str) -> String {
+    format!("ip-{}.ec2.internal", ip.replace('.', "-"))
 }
 
 impl Instance {
     pub fn name(&self) -> String {
-        format!("ip-{}.ec2.internal", self.ip.replace('.', "-"))
+        private_name(&self.ip)
     }
 }
 
@@ -52,12 +95,13 @@ pub(super) struct LoadBalancer {
     pub groups: Vec<String>,
     pub attributes: Query,
     pub listeners: BTreeMap<u16, Query>,
-    /// Network only.
+    /// This and the next are network only.
     pub arn: String,
+    pub mappings: Vec<Query>,
     /// This and the rest are classic only.
     pub probe: Query,
     pub members: BTreeSet<String>,
-    pub policies: BTreeSet<String>,
+    pub policies: BTreeMap<String, Query>,
     pub listener_policies: BTreeMap<u16, Vec<String>>,
     pub backend_policies: BTreeMap<u16, Vec<String>>,
 }
@@ -67,12 +111,20 @@ pub(super) struct TargetGroup {
     pub settings: Query,
     pub attributes: Query,
     pub members: BTreeSet<String>,
+    /// Until when each former member is still listed.
+    pub draining: BTreeMap<String, Instant>,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Account {
     serial: u64,
     pub page_size: usize,
+    pub domain: &'static str,
+    /// For how long a deleted load balancer holds its groups, and until when each is held.
+    pub release_delay: Duration,
+    pub held: BTreeMap<String, Instant>,
+    /// By address, whether each Fargate task runs.
+    pub tasks: BTreeMap<String, bool>,
     pub instances: BTreeMap<String, Instance>,
     pub subnets: BTreeMap<String, Subnet>,
     pub groups: BTreeMap<String, Group>,
@@ -90,7 +142,7 @@ pub(super) struct Account {
 impl Account {
     /// A VPC whose subnets show each way of being tagged. The smallest ID is another cluster's.
     pub fn new() -> Self {
-        let mut account = Self { page_size: 1000, ..Self::default() };
+        let mut account = Self { page_size: 1000, domain: "amazonaws.com", ..Self::default() };
         let (legacy, theirs) =
             (("KubernetesCluster", "staging"), ("kubernetes.io/cluster/staging", "owned"));
         let subnets: [(usize, bool, &[_]); 5] = [
@@ -132,6 +184,11 @@ impl Account {
 
     pub fn tags_of(&self, id: &str) -> Tags {
         self.tags.get(id).cloned().unwrap_or_default()
+    }
+
+    pub fn release(&mut self, deleted: Option<LoadBalancer>, now: Instant) {
+        let groups = deleted.into_iter().flat_map(|lb| lb.groups);
+        self.held.extend(groups.map(|id| (id, now + self.release_delay)));
     }
 
     pub fn balancers(&self) -> impl Iterator<Item = (&String, &LoadBalancer)> {

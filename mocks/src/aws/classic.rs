@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::account::{Account, LoadBalancer, REGION, VPC};
 use super::query::{Answer, Problem, Query, refused, require};
@@ -33,7 +34,7 @@ impl Account {
             .try_for_each(|id| require(self.groups.contains_key(id), "InvalidSecurityGroup", id))
     }
 
-    pub(super) fn elb(&mut self, action: &str, q: &Query) -> Answer {
+    pub(super) fn elb(&mut self, action: &str, q: &Query, now: Instant) -> Answer {
         let names = q.list("LoadBalancerNames.member");
         for name in &names {
             require(self.classic.contains_key(name), "LoadBalancerNotFound", name)?;
@@ -63,7 +64,8 @@ impl Account {
             }
             "CreateLoadBalancer" => self.create_classic(q),
             "DeleteLoadBalancer" => {
-                self.classic.remove(&q.need("LoadBalancerName")?);
+                let deleted = self.classic.remove(&q.need("LoadBalancerName")?);
+                self.release(deleted, now);
                 self.tags.remove(&q.text("LoadBalancerName"));
                 Ok(json!({}))
             }
@@ -85,7 +87,7 @@ impl Account {
     fn create_classic(&mut self, q: &Query) -> Answer {
         let name = q.need("LoadBalancerName")?;
         let mut lb = LoadBalancer {
-            hostname: format!("{name}-{}.{REGION}.elb.amazonaws.com", self.serial()),
+            hostname: format!("{name}-{}.{REGION}.elb.{}", self.serial(), self.domain),
             scheme: q.get("Scheme").unwrap_or("internet-facing").into(),
             subnets: q.list("Subnets.member"),
             groups: q.list("SecurityGroups.member"),
@@ -123,7 +125,7 @@ impl Account {
             q.structs("Instances.member").iter().map(|i| i.text("InstanceId")).collect();
         let policies = q.list("PolicyNames.member");
         for name in &policies {
-            require(lb.policies.contains(name), "PolicyNotFound", name)?;
+            require(lb.policies.contains_key(name), "PolicyNotFound", name)?;
         }
         match action {
             "DescribeLoadBalancerAttributes" => {
@@ -139,7 +141,11 @@ impl Account {
                 return Ok(json!({"PolicyDescriptions": Vec::from_iter(found)}));
             }
             "ModifyLoadBalancerAttributes" => {
-                lb.attributes.0.extend(q.within("LoadBalancerAttributes").0)
+                let new = q.within("LoadBalancerAttributes");
+                if new.get("AccessLog.Enabled") == Some("true") {
+                    new.need("AccessLog.S3BucketName")?;
+                }
+                lb.attributes.0.extend(new.0);
             }
             "ConfigureHealthCheck" => {
                 lb.probe = q.within("HealthCheck");
@@ -165,11 +171,9 @@ impl Account {
             }
             "CreateLoadBalancerPolicy" => {
                 q.need("PolicyTypeName")?;
-                require(
-                    lb.policies.insert(q.need("PolicyName")?),
-                    "DuplicatePolicyName",
-                    q.text("PolicyName"),
-                )?;
+                let (name, new) = (q.need("PolicyName")?, q.within("PolicyAttributes"));
+                let kept = lb.policies.entry(name.clone()).or_insert(new.clone());
+                require(*kept == new, "DuplicatePolicyName", name)?;
             }
             "SetLoadBalancerPoliciesOfListener" => {
                 let port = q.number("LoadBalancerPort", 1..=65535)? as u16;
@@ -226,7 +230,7 @@ fn describe((name, lb): (&String, &LoadBalancer)) -> Value {
         .map(|(port, names)| json!({"InstancePort": port, "PolicyNames": names}));
     json!({"LoadBalancerName": name, "DNSName": lb.hostname, "Scheme": lb.scheme, "VPCId": VPC,
         "Subnets": lb.subnets, "SecurityGroups": lb.groups, "HealthCheck": lb.probe.0,
-        "ListenerDescriptions": Vec::from_iter(listeners), "Policies": {"OtherPolicies": lb.policies},
+        "ListenerDescriptions": Vec::from_iter(listeners), "Policies": {"OtherPolicies": Vec::from_iter(lb.policies.keys())},
         "BackendServerDescriptions": Vec::from_iter(backends),
         "Instances": Vec::from_iter(lb.members.iter().map(|id| json!({"InstanceId": id})))})
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::account::{Account, Group, REGION, Rule, VPC, ZONES};
 use super::query::{Answer, Problem, Query, refused, require};
@@ -22,13 +23,18 @@ fn like(pattern: &[u8], text: &[u8]) -> bool {
     }
 }
 
+fn destination_field(cidr: &str) -> &'static str {
+    if cidr.contains(':') { "DestinationIpv6CidrBlock" } else { "DestinationCidrBlock" }
+}
+
 impl Account {
-    pub(super) fn ec2(&mut self, action: &str, q: &Query) -> Answer {
+    pub(super) fn ec2(&mut self, action: &str, q: &Query, now: Instant) -> Answer {
         match action {
             "DescribeInstances" => return self.describe_instances(q),
             "DescribeSecurityGroups" => return self.describe_groups(q),
             "DescribeRouteTables" => return self.describe_tables(q),
-            "DescribeInstanceTopology" => return Ok(json!({"instanceSet": []})),
+            "DescribeInstanceTopology" => return self.describe_topology(q),
+            "DescribeNetworkInterfaces" => return self.describe_interfaces(q),
             "DescribeSubnets" => {
                 let all = self.subnets.iter().map(|(id, subnet)| {
                     json!({"subnetId": id, "availabilityZone": subnet.zone, "cidrBlock": subnet.cidr})
@@ -67,6 +73,7 @@ impl Account {
             "DeleteSecurityGroup" => {
                 let id = q.need("GroupId")?;
                 let used = self.balancers().any(|(_, lb)| lb.groups.contains(&id))
+                    || self.held.get(&id).is_some_and(|&until| until > now)
                     || self.instances.values().any(|instance| instance.groups.contains(&id))
                     || self
                         .groups
@@ -110,7 +117,11 @@ impl Account {
                 found.checks_source = q.need("SourceDestCheck.Value")? == "true";
             }
             "CreateRoute" | "DeleteRoute" => {
-                let (id, cidr) = (q.need("RouteTableId")?, q.need("DestinationCidrBlock")?);
+                let id = q.need("RouteTableId")?;
+                let cidr = q.text("DestinationCidrBlock") + &q.text("DestinationIpv6CidrBlock");
+                let fits = cidr.parse::<ipnet::IpNet>().is_ok()
+                    && q.get(destination_field(&cidr)).is_some();
+                require(fits, "InvalidParameterValue", &cidr)?;
                 let table = self
                     .routes
                     .get_mut(&id)
@@ -157,6 +168,12 @@ impl Account {
         for filter in q.structs("Filter") {
             let (name, patterns) = (filter.text("Name"), filter.list("Value"));
             require(patterns.len() <= 200, "FilterLimitExceeded", &name)?;
+            if name == "ip-permission.group-id" {
+                all.retain(|item| {
+                    self.groups[&id(item)].rules.keys().any(|r| patterns.contains(&r.3))
+                });
+                continue;
+            }
             let (pointer, tag) = (fields.iter().find(|f| f.0 == name), name.strip_prefix("tag:"));
             if pointer.is_none() && tag.is_none() && name != "vpc-id" {
                 return Err(Problem::Unknown(format!("the ec2 filter {name}")));
@@ -180,26 +197,6 @@ impl Account {
             item["vpcId"] = VPC.into();
         }
         Ok(all)
-    }
-
-    fn describe_instances(&self, q: &Query) -> Answer {
-        let all = self.instances.iter().map(|(id, i)| {
-            let groups = Vec::from_iter(i.groups.iter().map(|id| json!({"groupId": id})));
-            json!({"instanceId": id, "instanceType": "m5.large", "instanceState": {"name": i.state},
-                "placement": {"availabilityZone": i.zone}, "subnetId": "subnet-0001",
-                "privateDnsName": i.name(), "privateIpAddress": i.ip, "groupSet": groups,
-                "sourceDestCheck": i.checks_source, "blockDeviceMapping": self.block_devices(id),
-                "networkInterfaceSet": [{"status": "in-use", "attachment": {"deviceIndex": 0},
-                    "privateIpAddressesSet": [{"privateIpAddress": i.ip, "primary": true}]}]})
-        });
-        let fields = [
-            ("instance-id", "/instanceId"),
-            ("private-dns-name", "/privateDnsName"),
-            ("instance-state-name", "/instanceState/name"),
-        ];
-        let found = self.select(q, "InstanceId", "InvalidInstanceID.NotFound", all, &fields)?;
-        let reservations = found.into_iter().map(|instance| json!({"instancesSet": [instance]}));
-        q.page("reservationSet", reservations.collect(), self.page_size)
     }
 
     fn describe_groups(&self, q: &Query) -> Answer {
@@ -229,10 +226,12 @@ impl Account {
         let all = self.routes.iter().map(|(id, table)| {
             let route = |(cidr, to): (&String, &String)| {
                 let state = self.instances[to].state;
-                json!({"destinationCidrBlock": cidr, "instanceId": (state != "terminated").then_some(to),
+                let field = destination_field(cidr).replacen('D', "d", 1);
+                json!({field: cidr, "instanceId": (state != "terminated").then_some(to),
                     "state": if state == "running" { "active" } else { "blackhole" }})
             };
-            let mut routes = vec![json!({"destinationCidrBlock": "10.0.0.0/16", "gatewayId": "local"})];
+            let mut routes =
+                vec![json!({"destinationCidrBlock": "10.0.0.0/16", "gatewayId": "local"})];
             routes.extend(table.iter().map(route));
             let mut links = vec![json!({"main": true})];
             if id == "rtb-public" {

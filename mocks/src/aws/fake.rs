@@ -7,7 +7,7 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::account::Account;
-use super::query::{Problem, Query, respond, xml};
+use super::query::{Answer, Problem, Query, respond, xml};
 use crate::tap::{Call, Refusal};
 use crate::wire::{Fake, Request, Response, Unknown};
 
@@ -17,6 +17,9 @@ pub struct FakeAws {
     pub(super) allowed: Option<BTreeSet<String>>,
     pub(super) rate_limited: bool,
     pub(super) lag: Duration,
+    /// The ARN of the one role, and the source account and source ARN that it trusts.
+    pub(super) role: Option<[String; 3]>,
+    pub(super) signers: BTreeSet<String>,
     /// The instance that the metadata service describes, if not the first.
     pub(super) local_instance: Option<String>,
     /// The account before each write that reads do not show yet, and when they will.
@@ -33,6 +36,8 @@ impl FakeAws {
             rate_limited: false,
             lag: Duration::ZERO,
             local_instance: None,
+            role: None,
+            signers: BTreeSet::new(),
             past,
             buckets,
         }
@@ -62,6 +67,16 @@ fn error(api: &str, status: u16, code: &str, message: &str) -> Response {
     respond(status, xml(&body, ""))
 }
 
+fn reply(api: &str, action: &str, answer: Answer) -> Result<Response, Unknown> {
+    let body = match answer {
+        Ok(body) if api == "ec2" => xml(&body, "item"),
+        Ok(body) => xml(&json!({format!("{action}Result"): body}), "member"),
+        Err(Problem::Refused(code, message)) => return Ok(error(api, 400, code, &message)),
+        Err(Problem::Unknown(what)) => return Err(Unknown(what)),
+    };
+    Ok(respond(200, format!("<{action}Response>{body}</{action}Response>")))
+}
+
 impl Fake for FakeAws {
     fn classify(&self, request: &Request) -> Call {
         if request.uri().path().starts_with("/latest/") {
@@ -73,6 +88,7 @@ impl Fake for FakeAws {
             Some("2016-11-15") => "ec2",
             Some("2012-06-01") => "elb",
             Some("2015-12-01") => "elbv2",
+            Some("2011-06-15") => "sts",
             _ => "unknown",
         };
         let names = [
@@ -85,7 +101,8 @@ impl Fake for FakeAws {
         ];
         let target = names.iter().find_map(|name| q.get(name)).unwrap_or_default().into();
         let operation = q.text("Action");
-        Call { api, write: !operation.starts_with("Describe"), operation, target, status: 0 }
+        let write = api != "sts" && !operation.starts_with("Describe");
+        Call { api, write, operation, target, status: 0 }
     }
 
     fn handle(&mut self, request: &Request, now: Instant) -> Result<Response, Unknown> {
@@ -96,6 +113,13 @@ impl Fake for FakeAws {
                 .account
                 .metadata(request, self.local_instance.as_ref())
                 .ok_or(Unknown(call.operation));
+        }
+        let Some(signer) = super::iam::signer(request) else {
+            return Ok(error(api, 401, "AuthFailure", "the request is not signed"));
+        };
+        self.signers.insert(signer);
+        if api == "sts" {
+            return reply(api, action, self.sts(action, request));
         }
         let permission =
             format!("{}:{action}", if api == "ec2" { api } else { "elasticloadbalancing" });
@@ -113,22 +137,13 @@ impl Fake for FakeAws {
         let account = stale.map_or(&mut self.account, |(_, account)| account);
         let answer = match api {
             "ec2" => {
-                let body =
-                    account.serve_ebs(action, &q, now).unwrap_or_else(|| account.ec2(action, &q));
-                body.map(|body| xml(&body, "item"))
+                account.serve_ebs(action, &q, now).unwrap_or_else(|| account.ec2(action, &q, now))
             }
-            "elb" | "elbv2" => {
-                let body =
-                    if api == "elb" { account.elb(action, &q) } else { account.elbv2(action, &q) };
-                body.map(|body| xml(&json!({format!("{action}Result"): body}), "member"))
-            }
+            "elb" => account.elb(action, &q, now),
+            "elbv2" => account.elbv2(action, &q, now),
             _ => Err(Problem::Unknown(format!("{} {} {action}", request.method(), request.uri()))),
         };
-        match answer {
-            Ok(body) => Ok(respond(200, format!("<{action}Response>{body}</{action}Response>"))),
-            Err(Problem::Refused(code, message)) => Ok(error(api, 400, code, &message)),
-            Err(Problem::Unknown(what)) => Err(Unknown(what)),
-        }
+        reply(api, action, answer)
     }
 
     fn refuse(&mut self, request: &Request, refusal: Refusal, _: Instant) -> Response {

@@ -1,10 +1,13 @@
-//! A stateful fake of EC2 and of both load balancing APIs.
+//! A stateful fake of EC2, both load balancing APIs, STS and instance metadata.
 
 mod account;
+mod arrange;
 mod classic;
 mod ebs;
 mod ec2;
 mod fake;
+mod iam;
+mod machines;
 mod metadata;
 mod network;
 mod query;
@@ -13,9 +16,10 @@ mod view;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use self::account::{Instance, NODE_GROUP, OURS, REGION, VPC, ZONES};
+pub use self::account::{Hardware, Interface};
+use self::account::{Instance, NODE_GROUP, OURS, REGION, ZONES};
 pub use self::fake::FakeAws;
-use crate::cloud::{Balancer, CLUSTER, Machine, MockCloud};
+use crate::cloud::{Balancer, Machine, MockCloud};
 use crate::tap::Tap;
 use crate::wire::{Server, Wire};
 
@@ -77,20 +81,7 @@ impl MockCloud for MockAws {
     }
 
     fn cloud_config(&self) -> String {
-        let mut text = format!(
-            "[Global]\nZone = {}\nVPC = {VPC}\nSubnetID = subnet-0001\nKubernetesClusterID = {CLUSTER}\n",
-            ZONES[0]
-        );
-        for (n, service) in
-            ["EC2", "Elastic Load Balancing", "Elastic Load Balancing v2"].iter().enumerate()
-        {
-            text += &format!(
-                "\n[ServiceOverride \"{n}\"]\nService = {service}\nRegion = {REGION}\nURL = {}\n\
-                 SigningRegion = {REGION}\n",
-                self.url()
-            );
-        }
-        text
+        self.config_overriding(&["EC2", "Elastic Load Balancing", "Elastic Load Balancing v2"])
     }
 
     fn env(&self) -> Vec<(String, String)> {
@@ -113,8 +104,20 @@ impl MockCloud for MockAws {
         let (id, zone) = (format!("i-{:017x}", n + 1), ZONES[n % ZONES.len()]);
         let ip = format!("10.0.{}.{}", 128 + n / 200, 10 + n % 200);
         let groups = vec![NODE_GROUP.into()];
-        let instance =
-            Instance { ip: ip.clone(), zone, state: "running", groups, checks_source: true };
+        let hardware = Hardware {
+            instance_type: "m5.large",
+            interfaces: vec![Interface::new(0, &[&ip])],
+            public_ip: None,
+            network_nodes: Vec::new(),
+        };
+        let instance = Instance {
+            ip: ip.clone(),
+            zone,
+            state: "running",
+            groups,
+            checks_source: true,
+            hardware,
+        };
         let (node_name, provider_id) = (instance.name(), format!("aws:///{zone}/{id}"));
         account.tag(&id, &[(OURS, "owned")]);
         account.instances.insert(id, instance);

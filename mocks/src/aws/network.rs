@@ -1,16 +1,20 @@
 //! The API of network load balancers.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
+use tokio::time::Instant;
 
 use super::account::{Account, LoadBalancer, REGION, TargetGroup, VPC};
 use super::classic::{key_values, settings};
 use super::query::{Answer, Problem, Query, refused, require};
 
 pub(super) const TARGET: &str = "DefaultActions.member.1.TargetGroupArn";
+const DRAINING: Duration = Duration::from_secs(300);
 const ARN: &str = "arn:aws:elasticloadbalancing:us-east-1:123456789012";
 
 /// A listener's ARN is made of its load balancer's and its port.
-fn listener_arn(lb: &LoadBalancer, port: u16) -> String {
+pub(super) fn listener_arn(lb: &LoadBalancer, port: u16) -> String {
     format!("{}/{port}", lb.arn.replace(":loadbalancer/", ":listener/"))
 }
 
@@ -40,7 +44,7 @@ fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
 }
 
 impl Account {
-    pub(super) fn elbv2(&mut self, action: &str, q: &Query) -> Answer {
+    pub(super) fn elbv2(&mut self, action: &str, q: &Query, now: Instant) -> Answer {
         let limit = self.page_size.min(400);
         match action {
             "DescribeLoadBalancers" => {
@@ -59,7 +63,8 @@ impl Account {
             "CreateLoadBalancer" => return self.create_network(q),
             "DeleteLoadBalancer" => {
                 let arn = q.need("LoadBalancerArn")?;
-                self.network.retain(|_, lb| lb.arn != arn);
+                let deleted = self.network.extract_if(.., |_, lb| lb.arn == arn).next();
+                self.release(deleted.map(|(_, lb)| lb), now);
             }
             "DescribeLoadBalancerAttributes" | "ModifyLoadBalancerAttributes" => {
                 return set_attributes(&mut self.by_arn(q)?.attributes, q);
@@ -96,11 +101,12 @@ impl Account {
                 return self.edit_listener(action, q);
             }
             "DescribeTargetGroups" => {
-                let user = q.get("LoadBalancerArn");
+                let (user, arns) = (q.get("LoadBalancerArn"), q.list("TargetGroupArns.member"));
                 let found = self
                     .target_groups
                     .keys()
-                    .filter(|arn| user.is_none() || self.user_of(arn) == user);
+                    .filter(|arn| user.is_none() || self.user_of(arn) == user)
+                    .filter(|arn| arns.is_empty() || arns.contains(arn));
                 return q.page(
                     "TargetGroups",
                     found.map(|arn| self.show_group(arn)).collect(),
@@ -119,8 +125,10 @@ impl Account {
             }
             "DescribeTargetHealth" => {
                 let group = self.group(q)?;
-                let targets = group.members.iter().map(|id| {
-                    json!({"Target": {"Id": id, "Port": group.settings.get("Port")}, "TargetHealth": {"State": "healthy"}})
+                group.draining.retain(|id, until| *until > now && !group.members.contains(id));
+                let targets = group.members.iter().chain(group.draining.keys()).map(|id| {
+                    let state = if group.members.contains(id) { "healthy" } else { "draining" };
+                    json!({"Target": {"Id": id, "Port": group.settings.get("Port")}, "TargetHealth": {"State": state}})
                 });
                 return Ok(json!({"TargetHealthDescriptions": Vec::from_iter(targets)}));
             }
@@ -137,7 +145,9 @@ impl Account {
                     }
                     self.group(q)?.members.extend(ids);
                 } else {
-                    self.group(q)?.members.retain(|id| !ids.contains(id));
+                    let group = self.group(q)?;
+                    let leaving = ids.into_iter().filter(|id| group.members.remove(id));
+                    group.draining.extend(leaving.map(|id| (id, now + DRAINING)));
                 }
             }
             _ => return Err(Problem::Unknown(format!("elbv2 {action}"))),
@@ -170,7 +180,8 @@ impl Account {
         }
         let lb = LoadBalancer {
             arn: format!("{ARN}:loadbalancer/net/{name}/{serial:016x}"),
-            hostname: format!("{name}-{serial:016x}.elb.{REGION}.amazonaws.com"),
+            hostname: format!("{name}-{serial:016x}.elb.{REGION}.{}", self.domain),
+            mappings: q.structs("SubnetMappings.member"),
             scheme: q.get("Scheme").unwrap_or("internet-facing").into(),
             subnets: q
                 .structs("SubnetMappings.member")
@@ -227,7 +238,8 @@ impl Account {
             ("preserve_client_ip.enabled", "true"),
             ("proxy_protocol_v2.enabled", "false"),
         ]);
-        let group = TargetGroup { settings: wanted, attributes, members: Default::default() };
+        let (members, draining) = Default::default();
+        let group = TargetGroup { settings: wanted, attributes, members, draining };
         self.target_groups.entry(arn.clone()).or_insert(group);
         self.add_tags(&arn, q.pairs("Tags.member"));
         Ok(json!({"TargetGroups": [self.show_group(&arn)]}))
@@ -235,6 +247,12 @@ impl Account {
 
     fn edit_listener(&mut self, action: &str, q: &Query) -> Answer {
         let mut listener = q.clone();
+        let is_setting = |name: &str| {
+            !["Action", "Version"].contains(&name)
+                && !name.starts_with("Tags.")
+                && !name.ends_with("erArn")
+        };
+        listener.0.retain(|name, _| is_setting(name));
         let (mut lb, port) = if action == "CreateListener" {
             (self.by_arn(q)?.clone(), q.number("Port", 1..=65535)? as u16)
         } else {
@@ -245,7 +263,7 @@ impl Account {
                 .flat_map(|lb| lb.listeners.keys().map(move |&port| (lb, port)));
             let found = all.find(|&(lb, port)| listener_arn(lb, port) == arn);
             let (lb, port) = found.ok_or_else(|| refused("ListenerNotFound", &arn))?;
-            listener.0 = lb.listeners[&port].0.clone().into_iter().chain(q.0.clone()).collect();
+            listener.0 = lb.listeners[&port].0.clone().into_iter().chain(listener.0).collect();
             (lb.clone(), port)
         };
         let old = lb.listeners.remove(&port);
@@ -272,6 +290,7 @@ impl Account {
                     .retain(|name, _| name != "SslPolicy" && !name.starts_with("Certificates"));
             }
             lb.listeners.insert(port, listener);
+            self.add_tags(&listener_arn(&lb, port), q.pairs("Tags.member"));
             answer = json!({"Listeners": [show_listener(&lb, port)]});
         }
         let owner = settings(&[("LoadBalancerArn", &lb.arn)]);

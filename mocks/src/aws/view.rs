@@ -3,14 +3,28 @@
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use super::account::{Account, LoadBalancer};
-use super::network::TARGET;
+use super::account::{Account, LoadBalancer, Rule};
+use super::network::{TARGET, listener_arn};
+use super::query::Query;
 use crate::cloud::{Balancer, Listener};
 
+pub(super) fn rule((protocol, port, _, source): &Rule) -> String {
+    match protocol.as_str() {
+        "-1" => format!("all from {source}"),
+        _ => format!("{protocol} {port} from {source}"),
+    }
+}
+
+fn lines<'a>(part: &'a str, settings: &'a Query) -> impl Iterator<Item = String> + 'a {
+    settings.0.iter().map(move |(name, value)| format!("{part} {name}={value}"))
+}
+
 impl Account {
-    /// The sources that `groups` admit to a port.
+    /// The sources that `groups` admit to a port, other than the load balancer's own probes.
     fn admitted(&self, groups: &[String], protocol: &str, port: i32) -> BTreeSet<String> {
-        let rules = groups.iter().flat_map(|id| self.groups[id].rules.keys());
+        let for_probes = |note: &String| note.starts_with("kubernetes.io/rule/nlb/health=");
+        let rules = groups.iter().flat_map(|id| &self.groups[id].rules);
+        let rules = rules.filter(|(_, note)| !note.as_ref().is_some_and(for_probes)).map(|r| r.0);
         let open = rules.filter(|(p, from, to, _)| {
             p == "-1" || (p == protocol && (*from..=*to).contains(&port))
         });
@@ -60,9 +74,75 @@ impl Account {
             lines.extend(
                 group.name.starts_with("k8s-").then(|| format!("security group {}", group.name)),
             );
-            lines.extend(group.rules.keys().map(|rule| format!("rule {rule:?} in {id}")));
+            lines.extend(group.rules.keys().map(|found| format!("rule {} in {id}", rule(found))));
         }
         lines
+    }
+
+    fn tag_lines(&self, id: &str) -> impl Iterator<Item = String> {
+        self.tags_of(id).into_iter().map(|(key, value)| format!("tag {key}={value}"))
+    }
+
+    fn balancer_lines(&self, name: &str, lb: &LoadBalancer) -> Vec<String> {
+        let mut all = vec![format!("scheme {}", lb.scheme), format!("hostname {}", lb.hostname)];
+        all.extend(lb.subnets.iter().map(|id| format!("subnet {id}")));
+        all.extend(lb.groups.iter().map(|id| format!("group {}", self.groups[id].name)));
+        all.extend(lb.members.iter().map(|id| format!("member {id}")));
+        all.extend(lines("attribute", &lb.attributes).chain(lines("probe", &lb.probe)));
+        all.extend(self.tag_lines(if lb.arn.is_empty() { name } else { &lb.arn }));
+        for mapping in &lb.mappings {
+            all.extend(lines(&mapping.text("SubnetId"), mapping));
+        }
+        for (&port, listener) in &lb.listeners {
+            all.extend(lines(&format!("listener {port}"), listener));
+            let arn = listener_arn(lb, port);
+            all.extend(self.tag_lines(&arn).map(|tag| format!("listener {port} {tag}")));
+        }
+        for (part, policies) in
+            [("listener", &lb.listener_policies), ("backend", &lb.backend_policies)]
+        {
+            for (port, names) in policies {
+                all.extend(names.iter().map(|name| format!("{part} {port} policy {name}")));
+            }
+        }
+        all
+    }
+
+    pub(super) fn snapshot(&self) -> BTreeSet<String> {
+        let mut all = BTreeSet::new();
+        let mut add = |kind: &str, name: &str, lines: Vec<String>| {
+            all.extend(lines.iter().map(|line| format!("{kind} {name}: {line}")));
+        };
+        for (name, lb) in self.balancers() {
+            add(
+                if lb.arn.is_empty() { "classic" } else { "network" },
+                name,
+                self.balancer_lines(name, lb),
+            );
+        }
+        for (arn, group) in &self.target_groups {
+            let settings =
+                lines("setting", &group.settings).chain(lines("attribute", &group.attributes));
+            let members = group.members.iter().map(|id| format!("member {id}"));
+            let name = group.settings.text("TargetGroupName");
+            add("targets", &name, settings.chain(members).chain(self.tag_lines(arn)).collect());
+        }
+        for (id, group) in &self.groups {
+            let rules = group.rules.iter().map(|(found, note)| match note {
+                Some(note) => format!("{} ({note})", rule(found)),
+                None => rule(found),
+            });
+            let description = format!("description {}", group.description);
+            add(
+                "group",
+                &group.name,
+                rules.chain([description]).chain(self.tag_lines(id)).collect(),
+            );
+        }
+        for (id, routes) in &self.routes {
+            add("table", id, routes.iter().map(|(cidr, to)| format!("{cidr} to {to}")).collect());
+        }
+        all
     }
 
     pub(super) fn describe(&self) -> String {

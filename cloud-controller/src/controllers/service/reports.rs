@@ -30,10 +30,14 @@ impl Controller<'_> {
                 tracing::info!("Service {}: {change}", entry.view.service);
             }
         }
+        let members_due = report.members_due.filter(|_| job != Job::Check);
         match job {
             Job::Full => self.synced(uid, report),
             Job::Members => self.followed_nodes(uid, &report),
             Job::Check => self.checked(uid, &report),
+        }
+        if let Some(delay) = members_due {
+            self.members.add_after(uid.clone(), delay);
         }
         self.refresh(uid);
     }

@@ -1,1 +1,88 @@
 //! What is particular to AWS.
+
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::cloud::MockCloud;
+use cloud_mocks::process::Process;
+use cloud_mocks::world::World;
+use serde_json::json;
+
+const TYPE: &str = "service.beta.kubernetes.io/aws-load-balancer-type";
+
+async fn world() -> World<MockAws> {
+    World::new(crate::BINARY, MockAws::start().await).await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn both_kinds_are_made_changed_and_deleted_under_the_published_policy_in_a_shared_vpc() {
+    let world = world().await;
+    world.cloud.enforce_published_policy();
+    let mut controller = world.start(&[]);
+    let machine = world.cloud.launch();
+    let tags = [("KubernetesCluster", "staging"), ("kubernetes.io/cluster/prod", "shared")];
+    world.cloud.set_tags(machine.provider_id.rsplit('/').next().unwrap(), &tags);
+    world.cloud.set_tags("sg-nodes", &tags);
+    world.cloud.add_group("sg-admin", &[]);
+    world.cloud.set_groups(&machine, &["sg-admin", "sg-nodes"]);
+    world.register(&machine).await;
+    let node = world.initialised(&machine).await;
+    assert_eq!(node["metadata"]["labels"]["topology.k8s.aws/zone-id"], "use1-az1");
+
+    let classic = world.expose("classic", json!({})).await;
+    let network =
+        world.expose("network", json!({"metadata": {"annotations": {TYPE: "nlb"}}})).await;
+    let uses = |n| world.cloud.describe().matches(&format!("subnet-000{n}")).count();
+    assert_eq!([0, 1, 2, 3, 4].map(uses), [0, 2, 2, 2, 0]);
+
+    world.add_node().await;
+    let spec = json!({
+        "ports": [{"name": "alt", "port": 8080}],
+        "externalTrafficPolicy": "Local",
+        "loadBalancerSourceRanges": ["203.0.113.0/24"],
+    });
+    for service in [&classic, &network] {
+        world.edit(service, json!({"spec": spec})).await;
+        let changed = world.balancer(service, "it has changed", |balancer| {
+            let mut all = balancer.listeners.iter();
+            all.all(|(&port, l)| {
+                port == 8080 && l.reachable.len() == 2 && l.sources.iter().eq(["203.0.113.0/24"])
+            })
+        });
+        assert_eq!(changed.await.listeners.len(), 1);
+    }
+    controller.logged("delete target group").await;
+    assert_eq!(world.cloud.snapshot().iter().filter(|line| line.ends_with("/healthz")).count(), 2);
+    controller.terminate().await;
+
+    let _controller = world.start_without_writes(&mut world.command()).await;
+    tokio::join!(world.delete(&classic), world.delete(&network));
+    assert_eq!(world.cloud.leftovers(), [""; 0]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn overrides_under_old_and_new_names_win_over_the_endpoint_of_the_environment() {
+    let (world, other) = (world().await, MockAws::start().await);
+    let new = ["EC2", "Elastic Load Balancing", "Elastic Load Balancing v2"];
+    for (name, services, endpoint) in [
+        ("old", &["ec2", "elasticloadbalancing"][..], other.url()),
+        ("new", &new, other.url()),
+        ("environment", &[], world.cloud.url()),
+    ] {
+        let mut command = world.command_with_config(&world.cloud.config_overriding(services));
+        let _controller = Process::spawn(command.env("AWS_ENDPOINT_URL", endpoint));
+        let service = world.expose(name, json!({})).await;
+        assert!(world.cloud.balancer(&service.uid).is_some(), "{name}");
+    }
+    assert_eq!(other.tap().calls(), []);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_malformed_config_names_the_file_the_line_and_the_key_and_makes_no_call() {
+    let world = world().await;
+    let config = format!(
+        "[Global]\r\n\r\nDisableSecurityGroupIngress = maybe\r\n{}",
+        world.cloud.cloud_config()
+    );
+    let log = Process::spawn(&mut world.command_with_config(&config)).failure().await;
+    assert!(log.contains(".conf: line 3: Global.DisableSecurityGroupIngress: \"maybe\""), "{log}");
+    assert_eq!(world.cloud.tap().calls(), []);
+}

@@ -77,9 +77,9 @@ impl Rule {
             }
             Source::Range(range) => permission
                 .ip_ranges(ec2::IpRange::builder().cidr_ip(range).set_description(note).build()),
-            Source::Group(id) => {
-                permission.user_id_group_pairs(ec2::UserIdGroupPair::builder().group_id(id).build())
-            }
+            Source::Group(id) => permission.user_id_group_pairs(
+                ec2::UserIdGroupPair::builder().group_id(id).set_description(note).build(),
+            ),
             Source::PrefixList(id) => {
                 permission.prefix_list_ids(ec2::PrefixListId::builder().prefix_list_id(id).build())
             }

@@ -32,16 +32,21 @@ pub(super) struct Backends {
 pub(super) struct Moves {
     pub join: Ids,
     pub leave: Ids,
+    /// Whether an instance cannot join until it runs.
+    pub waiting: bool,
 }
 
 impl Backends {
     /// A target group takes an instance only while it runs, though it keeps a stopped one.
     pub fn moves(&self, current: &Ids, running_only: bool) -> Moves {
-        let able = self.machines.iter().filter(|m| !running_only || m.state == "running");
+        let absent = self.machines.iter().filter(|m| !current.contains(&m.id));
+        let (able, unable): (Vec<_>, Vec<_>) =
+            absent.partition(|m| !running_only || m.state == "running");
         let known: BTreeSet<_> =
             self.machines.iter().map(|m| &m.id).chain(&self.unlisted).collect();
         Moves {
-            join: able.map(|m| &m.id).filter(|id| !current.contains(*id)).cloned().collect(),
+            join: able.iter().map(|m| m.id.clone()).collect(),
+            waiting: !unable.is_empty(),
             leave: current.iter().filter(|id| !known.contains(id)).cloned().collect(),
         }
     }

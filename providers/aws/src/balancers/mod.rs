@@ -47,6 +47,9 @@ const CONCURRENCY: usize = 32;
 /// How often to try while a deleted load balancer's interfaces still hold its group.
 const RELEASE_POLL: Duration = Duration::from_secs(5);
 
+/// How often to look whether an instance that could not join has started.
+const START_POLL: Duration = Duration::from_secs(60);
+
 pub(crate) struct Balancers {
     observer: Observer,
     writer: node_rules::Writer,
@@ -220,6 +223,7 @@ impl Balancers {
         seen: &Seen,
     ) -> Result<Option<String>> {
         job.report.warnings.append(&mut plan.warnings);
+        job.report.members_due = plan.awaits_instance.then_some(START_POLL);
         if job.batch.mode != Mode::Apply || plan.stages.is_empty() {
             job.report.changes = plan.into_changes();
             return Ok(None);

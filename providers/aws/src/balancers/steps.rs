@@ -47,6 +47,8 @@ pub(super) enum Step {
 pub(super) struct Plan {
     pub stages: BTreeMap<Stage, Vec<(Step, Vec<Change>)>>,
     pub warnings: Vec<Warning>,
+    /// Whether an instance is left out until it runs.
+    pub awaits_instance: bool,
 }
 
 impl Plan {

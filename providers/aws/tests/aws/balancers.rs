@@ -2,27 +2,18 @@
 
 use std::time::Duration;
 
-use cloud_api::{Service, State, TrafficPolicy};
+use cloud_api::{Mode, Scope, State, TrafficPolicy};
 use cloud_conformance::service;
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::tap::{Fault, Refusal};
 
 use crate::rig;
-
-fn annotated(mut service: Service, pairs: &[(&str, &str)]) -> Service {
-    for (suffix, value) in pairs {
-        let name = format!("service.beta.kubernetes.io/aws-load-balancer-{suffix}");
-        service.annotations.insert(name, (*value).into());
-    }
-    service
-}
+use crate::scene::*;
 
 #[tokio::test]
 async fn both_kinds_are_made_changed_and_deleted_under_our_policy_while_reads_lag() {
-    let policy = include_str!("../../../../deploy/aws/iam-policy.json");
     let mut rig = rig().await;
     let machine = rig.add_node();
-    rig.cloud.allow_only(policy.split('"').map(str::to_owned));
     rig.cloud.set_page_size(1);
     rig.cloud.set_lag(Duration::from_millis(1500));
     for kind in ["", "nlb"] {
@@ -107,4 +98,107 @@ async fn a_burst_of_services_shares_its_reads_and_its_node_rule_writes() {
     rig.assert_settled().await;
     let restarting = rig.cloud.tap().calls().len();
     assert!(creating <= 200 && restarting <= 90, "{creating} and {restarting} calls");
+}
+
+#[tokio::test]
+async fn the_companions_of_a_load_balancer_that_vanished_are_deleted() {
+    let (mut rig, _) = scene("NLBSecurityGroupMode = Managed").await;
+    for service in [web(&[]), web(&[NLB])] {
+        rig.apply(&service).await;
+        rig.cloud.delete_balancers();
+        rig.restart().await;
+        rig.delete(&service).await;
+        assert_eq!(rig.cloud.leftovers(), NOTHING);
+    }
+}
+
+#[tokio::test]
+async fn a_network_probe_takes_a_timeout_or_a_threshold_that_changes_alone() {
+    let (rig, _) = scene("").await;
+    rig.apply(&web(&[NLB])).await;
+    rig.apply(&web(&[NLB, ("healthcheck-timeout", "4")])).await;
+    rig.apply(&web(&[NLB, ("healthcheck-timeout", "4"), ("healthcheck-unhealthy-threshold", "9")]))
+        .await;
+    assert_has(&rig, &["TimeoutSeconds=4", "UnhealthyThresholdCount=9"]);
+    assert_eq!(rig.cloud.tap().count("CreateTargetGroup"), 1);
+}
+
+#[tokio::test]
+async fn a_new_target_group_inherits_the_attributes_of_the_one_it_replaces() {
+    let (rig, _) = scene("").await;
+    rig.apply(&web(&[NLB, ("target-group-attributes", "proxy_protocol_v2.enabled=true")])).await;
+    rig.apply(&web(&[NLB, ("healthcheck-interval", "10")])).await;
+    assert_has(&rig, &["IntervalSeconds=10", "proxy_protocol_v2.enabled=true"]);
+    assert_eq!(count(&rig, "Port=30080"), 1);
+}
+
+#[tokio::test]
+async fn tags_are_split_at_the_first_equals_sign_and_reach_a_live_load_balancer() {
+    let (rig, _) = scene("").await;
+    rig.apply(&web(&[NLB, ("additional-resource-tags", "team=web")])).await;
+    rig.apply(&web(&[NLB, ("additional-resource-tags", "team=a=b, tier=1")])).await;
+    // The load balancer, its listener and its target group.
+    assert_eq!(["team=a=b", "tier=1", "team=web"].map(|tag| count(&rig, tag)), [3, 3, 0]);
+}
+
+#[tokio::test]
+async fn the_kind_is_not_guessed_from_the_hostname() {
+    let (mut rig, _) = scene("").await;
+    rig.cloud.set_domain("amazonaws.com.cn");
+    for (service, misnamed) in [(web(&[]), web(&[NLB])), (web(&[NLB]), web(&[]))] {
+        rig.apply(&service).await;
+        rig.apply(&service).await;
+        rig.assert_settled().await;
+        rig.delete(&misnamed).await;
+        assert_eq!(rig.cloud.leftovers(), NOTHING);
+    }
+}
+
+#[tokio::test]
+async fn a_changed_scheme_or_network_subnet_gets_a_warning_and_no_write() {
+    let (rig, _) = scene("").await;
+    let (internal, moved) = (("internal", "true"), ("subnets", "subnet-0001"));
+    for (kind, edit) in [("", internal), ("nlb", internal), ("nlb", moved)] {
+        rig.apply(&web(&[("type", kind)])).await;
+        let report = rig.apply(&web(&[("type", kind), edit])).await;
+        assert_eq!((reasons(&report), &report.changes), (vec!["ImmutableSetting"], &vec![]));
+        rig.delete(&web(&[])).await;
+    }
+}
+
+#[tokio::test]
+async fn a_draining_target_counts_as_absent() {
+    let (mut rig, _) = scene("").await;
+    let machine = rig.add_node();
+    rig.apply(&web(&[NLB])).await;
+    rig.remove_node(&machine);
+    rig.follow_nodes().await;
+    rig.assert_settled().await;
+    rig.join(&machine);
+    rig.follow_nodes().await;
+    assert_eq!(rig.balancer(&web(&[])).listeners[&80].members.len(), 2);
+}
+
+#[tokio::test]
+async fn a_stopped_instance_holds_no_address_back_and_joins_once_it_runs() {
+    let (rig, machine) = scene("").await;
+    rig.cloud.set_stopped(&machine, true);
+    let delay = rig.apply(&web(&[NLB])).await.members_due.unwrap();
+    rig.cloud.set_stopped(&machine, false);
+    tokio::time::sleep(delay).await;
+    let reports = rig.sync(&rig.uids(), Mode::Apply, Scope::Members).await;
+    assert_eq!(reports[&web(&[]).uid].members_due, None);
+    assert_eq!(rig.balancer(&web(&[])).listeners[&80].reachable.len(), 1);
+}
+
+#[tokio::test]
+async fn an_instance_that_ec2_does_not_list_yet_still_becomes_a_member() {
+    let (rig, _) = scene("").await;
+    rig.apply(&web(&[NLB])).await;
+    rig.cloud.set_lag(Duration::from_millis(1500));
+    // Reads show the account as it was before this write, and so without the new instance.
+    rig.apply(&service("other", &[80])).await;
+    rig.add_node();
+    rig.follow_nodes().await;
+    assert_eq!(rig.balancer(&web(&[])).listeners[&80].members.len(), 2);
 }

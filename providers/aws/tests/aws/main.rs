@@ -2,8 +2,15 @@
 
 #![allow(clippy::unwrap_used, reason = "a broken set-up must fail the test at once")]
 
+mod access;
+mod annotations;
 mod balancers;
+mod cluster_tags;
 mod ebs;
+mod groups;
+mod machines;
+mod probes;
+mod scene;
 
 use aws_config::SdkConfig;
 use aws_credential_types::Credentials;
@@ -39,8 +46,10 @@ impl HttpConnector for InProcess {
     }
 }
 
+/// The provider under our own IAM policy.
 async fn rig() -> Rig<MockAws> {
     let cloud = MockAws::start().await;
+    cloud.enforce_policy(include_str!("../../../../deploy/aws/iam-policy.json"));
     tokio::time::pause();
     let connector = SharedHttpConnector::new(InProcess(cloud.wire()));
     let keys = Credentials::new("made-up-key", "made-up-secret", None, None, "test");

@@ -141,16 +141,17 @@ fn set_attributes(
 }
 
 pub(super) fn move_members(facts: &Facts, group: &TargetGroup, plan: &mut Plan) {
-    let Moves { join, leave } = match facts.backends {
+    let Moves { join, leave, waiting } = match facts.backends {
         Some(backends) => backends.moves(&group.members, true),
         // With no word from the cluster, a new group gets the members of the others.
         None if group.balancer.is_none() => {
             let all: Ids =
                 facts.seen.target_groups.iter().flat_map(|g| g.members.clone()).collect();
-            Moves { join: &all - &group.members, leave: Ids::new() }
+            Moves { join: &all - &group.members, ..Moves::default() }
         }
         None => Moves::default(),
     };
+    plan.awaits_instance |= waiting;
     if !join.is_empty() {
         let change = members::change(Action::Create, &group.name, &join);
         let step = Step::Register { group: group.name.clone(), ids: join, leaving: leave.clone() };

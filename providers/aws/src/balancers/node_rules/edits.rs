@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use cloud_api::{Action, Change};
 
-use super::{CLIENT, HEALTH, MTU, Phase, Request, Uses};
+use super::{CLIENT, HEALTH, MTU, Phase, REPLACES, Request, Uses};
 use crate::balancers::groups::{self, Group, Groups, Rule, Rules};
 use crate::cluster_tag::ClusterTag;
 
@@ -67,7 +67,8 @@ impl Request {
                 (Some(source), _) if *source == group.id || others.groups.contains(source) => false,
                 (Some(source), _) if !wanted && self.own_group.as_ref() == Some(source) => true,
                 (Some(source), _) => {
-                    self.before.groups.contains(source) && note.is_empty() && (tagged || host)
+                    let plain = note.is_empty() || note.starts_with(REPLACES);
+                    self.before.groups.contains(source) && plain && (tagged || host)
                 }
                 // The first to probe a port names its rule, and the last removes it.
                 (None, Some(port)) if others.probe_ports.contains(&port) => false,

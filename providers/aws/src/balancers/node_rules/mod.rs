@@ -19,6 +19,10 @@ const CLIENT: &str = "kubernetes.io/rule/nlb/client=";
 const HEALTH: &str = "kubernetes.io/rule/nlb/health=";
 const MTU: &str = "kubernetes.io/rule/nlb/mtu";
 
+/// Describes the rule for a classic load balancer's new group, and goes on with the old one's ID.
+/// After a crash, nothing else tells the old group from an extra one whose rule is the user's.
+const REPLACES: &str = "kubernetes.io/rule/elb/replaces=";
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
     /// Add what is missing.

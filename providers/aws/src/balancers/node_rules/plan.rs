@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::{CLIENT, HEALTH, Phase, Request, Uses};
+use super::{CLIENT, HEALTH, Phase, REPLACES, Request, Uses};
 use crate::balancers::groups::{Group, Rule};
 use crate::balancers::own_group;
 use crate::balancers::plan::Facts;
@@ -31,6 +31,15 @@ fn is_trusted(facts: &Facts, id: &str) -> bool {
     facts.seen.groups.values().any(|group| group.id != id && group.rules.contains_key(&rule))
 }
 
+/// The old and the new group of a replacement that was left half done.
+fn in_exchange(facts: &Facts, attached: &[String]) -> BTreeSet<String> {
+    let rules = facts.seen.groups.values().flat_map(|group| &group.rules);
+    let pairs = rules.filter_map(|(rule, note)| {
+        Some([note.strip_prefix(REPLACES)?.to_owned(), rule.trusted_group()?.clone()])
+    });
+    pairs.filter(|pair| pair.iter().all(|id| attached.contains(id))).flatten().collect()
+}
+
 fn request(facts: &Facts) -> Request {
     Request { balancer: facts.name.clone(), ..Request::default() }
 }
@@ -46,17 +55,17 @@ pub(in crate::balancers) fn for_classic(facts: &Facts, groups: Option<&[String]>
     let Some(new) = source(facts, groups) else { return };
     let mut request = request(facts);
     request.own_group = own_group::find(facts, Kind::Classic).map(|group| group.id.clone());
-    request.wanted.insert(Rule::all_from(new), String::new());
     request.after.groups.extend(groups.iter().cloned());
-    request.before.groups.insert(new.clone());
-    let leaving: Vec<_> = attached.iter().filter(|id| !groups.contains(id)).cloned().collect();
     // The rules of an extra group that leaves are the user's. Those of a main one are ours.
+    let mut replaced = in_exchange(facts, &attached);
     if attached.iter().all(|id| id != new || !is_trusted(facts, id)) {
-        request
-            .before
-            .groups
-            .extend(source(facts, &attached).filter(|id| leaving.contains(id)).cloned());
+        replaced.extend(source(facts, &attached).cloned());
     }
+    replaced.retain(|id| !groups.contains(id));
+    let note = replaced.first().map(|old| format!("{REPLACES}{old}"));
+    request.wanted.insert(Rule::all_from(new), note.unwrap_or_default());
+    request.before.groups = replaced;
+    request.before.groups.insert(new.clone());
     settle(facts, request, plan);
 }
 
@@ -89,12 +98,17 @@ pub(in crate::balancers) fn for_network(
         spec.listeners.iter().map(|listener| listener.node_port).collect();
     let probed: BTreeSet<_> =
         node_ports.iter().map(|&port| spec.probe.port.unwrap_or(port)).collect();
-    if spec.udp || spec.sources != [EVERYONE] || probed != node_ports {
-        for &port in &probed {
-            request
-                .wanted
-                .extend(subnets.iter().map(|r| (Rule::port("tcp", port, r), health.clone())));
-        }
+    let held = |rule: &Rule, note: &String| {
+        facts.seen.groups.values().any(|group| group.rules.get(rule) == Some(note))
+    };
+    let needed = spec.udp || spec.sources != [EVERYONE] || probed != node_ports;
+    // Older Go releases make these rules even where all the world is admitted. They open nothing
+    // there, so they stay until the ports or the ranges change.
+    let unchanged = node_ports.iter().all(|&p| held(&Rule::port("tcp", p, EVERYONE), &client));
+    for &port in &probed {
+        let rules = subnets.iter().map(|range| Rule::port("tcp", port, range));
+        let rules = rules.filter(|rule| needed || (unchanged && held(rule, &health)));
+        request.wanted.extend(rules.map(|rule| (rule, health.clone())));
     }
     let protocol = if spec.udp { "udp" } else { "tcp" };
     for &port in &node_ports {
@@ -110,7 +124,9 @@ pub(in crate::balancers) fn release(facts: &Facts, plan: &mut Plan) {
     let mut request = request(facts);
     request.described = true;
     request.own_group = own_group::find(facts, Kind::Classic).map(|group| group.id.clone());
-    request.before.groups.extend(source(facts, &attached(facts)).cloned());
+    let attached = attached(facts);
+    request.before.groups = in_exchange(facts, &attached);
+    request.before.groups.extend(source(facts, &attached).cloned());
     request.before.probe_ports = probe_ports(facts);
     request.hosts = hosts(facts, &request, &mut Plan::default());
     close(facts, request, plan);

@@ -1,0 +1,103 @@
+//! What an administrator would do to the account, and look up in it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::account::{Group, Hardware, REGION, VPC, ZONES};
+use super::{MockAws, instance_id};
+use crate::cloud::{CLUSTER, Machine};
+
+impl MockAws {
+    /// A cloud config that needs no instance metadata, and leads each of `services` here.
+    pub fn config_overriding(&self, services: &[&str]) -> String {
+        let mut text = format!(
+            "[Global]\nZone = {}\nVPC = {VPC}\nSubnetID = subnet-0001\nKubernetesClusterID = {CLUSTER}\n",
+            ZONES[0]
+        );
+        for (n, service) in services.iter().enumerate() {
+            text += &format!(
+                "\n[ServiceOverride \"{n}\"]\nService = {service}\nRegion = {REGION}\nURL = {}\n\
+                 SigningRegion = {REGION}\n",
+                self.url()
+            );
+        }
+        text
+    }
+
+    /// Replaces the tags of a resource. They are listed in this order.
+    pub fn set_tags(&self, id: &str, tags: &[(&str, &str)]) {
+        let account = &mut self.wire.state().account;
+        account.tags.remove(id);
+        account.tag(id, tags);
+    }
+
+    /// Adds a security group without rules.
+    pub fn add_group(&self, id: &str, tags: &[(&str, &str)]) {
+        let group = Group { name: format!("named-{id}"), ..Group::default() };
+        self.wire.state().account.groups.insert(id.into(), group);
+        self.set_tags(id, tags);
+    }
+
+    /// Lets `group` admit all traffic from `source`.
+    pub fn trust(&self, group: &str, source: &str) {
+        let rule = ("-1".into(), -1, -1, source.into());
+        self.wire.state().account.groups.get_mut(group).unwrap().rules.insert(rule, None);
+    }
+
+    /// The rules of a group, such as `tcp 80 from 0.0.0.0/0` and `all from sg-1`.
+    pub fn rules(&self, group: &str) -> Vec<String> {
+        self.wire.state().account.groups[group].rules.keys().map(super::view::rule).collect()
+    }
+
+    /// Replaces the security groups of an instance.
+    pub fn set_groups(&self, machine: &Machine, groups: &[&str]) {
+        let account = &mut self.wire.state().account;
+        let instance = account.instances.get_mut(instance_id(machine)).unwrap();
+        instance.groups = groups.iter().map(|&id| id.into()).collect();
+    }
+
+    /// Changes what an instance is made of.
+    pub fn equip(&self, machine: &Machine, edit: impl FnOnce(&mut Hardware)) {
+        let account = &mut self.wire.state().account;
+        edit(&mut account.instances.get_mut(instance_id(machine)).unwrap().hardware);
+    }
+
+    /// Starts or ends the Fargate task with this address.
+    pub fn set_task(&self, ip: &str, running: bool) {
+        self.wire.state().account.tasks.insert(ip.into(), running);
+    }
+
+    /// Adds a route table without routes.
+    pub fn add_route_table(&self, id: &str, tags: &[(&str, &str)]) {
+        self.wire.state().account.routes.insert(id.into(), BTreeMap::new());
+        self.set_tags(id, tags);
+    }
+
+    /// The destinations that a table routes to instances.
+    pub fn destinations(&self, table: &str) -> Vec<String> {
+        self.wire.state().account.routes[table].keys().cloned().collect()
+    }
+
+    /// Deletes every load balancer, and none of their companions.
+    pub fn delete_balancers(&self) {
+        let account = &mut self.wire.state().account;
+        account.classic.clear();
+        account.network.clear();
+    }
+
+    /// Has the interfaces of a deleted load balancer hold its security groups for this long.
+    pub fn set_release_delay(&self, delay: Duration) {
+        self.wire.state().account.release_delay = delay;
+    }
+
+    /// Ends the names of new load balancers with `domain`, as in other partitions of AWS.
+    pub fn set_domain(&self, domain: &'static str) {
+        self.wire.state().account.domain = domain;
+    }
+
+    /// Every setting of the load balancers, their companions and the routes, one to a line, as in
+    /// `classic <name>: probe Interval=10`.
+    pub fn snapshot(&self) -> BTreeSet<String> {
+        self.wire.state().account.snapshot()
+    }
+}

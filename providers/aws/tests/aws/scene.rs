@@ -1,0 +1,93 @@
+//! The words in which the tests set up a scene and look at it.
+
+use std::sync::Arc;
+
+use cloud_api::{
+    ConfigFile, Instance, Lookup, Node, Purpose, Report, Result, RouteReport, RouteRequest, Service,
+};
+use cloud_conformance::service;
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::cloud::{Machine, MockCloud};
+
+pub type Rig = cloud_conformance::Rig<MockAws>;
+pub type Pairs<'a> = &'a [(&'a str, &'a str)];
+
+pub const PREFIX: &str = "service.beta.kubernetes.io/aws-load-balancer-";
+pub const OURS: &str = "kubernetes.io/cluster/prod";
+pub const NODES: &str = "sg-nodes";
+pub const NLB: (&str, &str) = ("type", "nlb");
+pub const CERTIFICATE: (&str, &str) =
+    ("ssl-cert", "arn:aws:acm:us-east-1:123456789012:certificate/1");
+pub const NOTHING: [&str; 0] = [];
+
+pub fn annotated(mut service: Service, pairs: Pairs) -> Service {
+    service
+        .annotations
+        .extend(pairs.iter().map(|&(name, v)| (format!("{PREFIX}{name}"), v.into())));
+    service
+}
+
+/// The Service `web` on port 80 and node port 30080.
+pub fn web(pairs: Pairs) -> Service {
+    let mut web = annotated(service("web", &[80]), pairs);
+    web.ports[0].node_port = Some(30080);
+    web
+}
+
+pub fn id(machine: &Machine) -> &str {
+    machine.provider_id.rsplit('/').next().unwrap()
+}
+
+/// A rig with one Node, and `keys` added to the `[Global]` section of its config.
+pub async fn scene(keys: &str) -> (Rig, Machine) {
+    let mut rig = crate::rig().await;
+    let machine = rig.add_node();
+    configure(&mut rig, keys).await;
+    (rig, machine)
+}
+
+pub async fn configure(rig: &mut Rig, keys: &str) {
+    let text = format!("{}\n[Global]\n{keys}", rig.cloud.cloud_config());
+    rig.setup.config = Some(ConfigFile::new("cloud.conf", &text));
+    rig.restart().await;
+}
+
+/// How many lines of the cloud's snapshot end with `ending`.
+pub fn count(rig: &Rig, ending: &str) -> usize {
+    rig.cloud.snapshot().iter().filter(|line| line.ends_with(ending)).count()
+}
+
+#[track_caller]
+pub fn assert_has(rig: &Rig, endings: &[&str]) {
+    for ending in endings {
+        assert!(count(rig, ending) > 0, "no {ending:?} in {:#?}", rig.cloud.snapshot());
+    }
+}
+
+pub fn reasons(report: &Report) -> Vec<&str> {
+    report.warnings.iter().map(|warning| warning.reason).collect()
+}
+
+pub async fn look_up(rig: &Rig, node: Node, purpose: Purpose) -> Result<Lookup<Instance>> {
+    rig.provider.instances().unwrap().look_up(&[Arc::new(node)], purpose).await.remove(0)
+}
+
+/// The instance of a new Node that has only a name.
+pub async fn found(rig: &Rig, name: &str) -> Instance {
+    match look_up(rig, Node::new(name), Purpose::Initialise).await {
+        Ok(Lookup::Found(instance)) => instance,
+        other => unreachable!("{name} was not found: {other:?}"),
+    }
+}
+
+pub fn give_pods(rig: &Rig, machine: &Machine, ranges: &[&str]) {
+    rig.edit_node(machine, |node| {
+        node.pod_cidrs = ranges.iter().map(|r| r.parse().unwrap()).collect()
+    });
+}
+
+pub async fn route(rig: &Rig) -> Result<RouteReport> {
+    let ranges = ["10.244.0.0/16", "fd00:244::/48"].map(|range| range.parse().unwrap());
+    let request = RouteRequest::new(rig.cluster().nodes.clone(), ranges.into());
+    rig.provider.routes().unwrap().sync(&request).await
+}
