@@ -24,6 +24,10 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, Mistake> {
     let mut lines = (1..).zip(text.lines());
     while let Some((line, text)) = lines.next() {
         let text = text.trim_start();
+        // Otherwise a leading comment would swallow the whole of such a file.
+        if text.trim_end().contains('\r') {
+            return Err((line, "a line ends with a bare CR; save the file with LF or CRLF".into()));
+        }
         if is_blank(text) {
             continue;
         }
@@ -150,6 +154,7 @@ mod tests {
             assert_eq!(parse(&format!("[s]\n{bad}")).unwrap_err().0, 2, "{bad}");
         }
         assert_eq!(parse("k=v").unwrap_err().0, 1);
+        assert!(parse("; note\r[s]\rk=v\r").unwrap_err().1.contains("bare CR"));
     }
 
     proptest::proptest! {
