@@ -10,6 +10,7 @@
     reason = "these are tests, kept in a library so that every provider runs the same ones"
 )]
 
+pub mod disk_search;
 pub mod disks;
 pub mod instances;
 pub mod load_balancers;

@@ -23,7 +23,7 @@ use cloud_api::{
 
 use self::look_up::LookUps;
 use self::tags::TagPolicy;
-use crate::api::{Api, Apis, Tolerate, text};
+use crate::api::{Api, Apis, READ_LAG, Tolerate, text};
 use crate::config::Config;
 use crate::identity::Metadata;
 
@@ -55,6 +55,8 @@ impl StorageDriver for Driver {
         let config = config.with_ec2_endpoint(setup.var("AWS_EC2_ENDPOINT"), &region);
         let cluster_id =
             options.cluster_id.clone().or(config.cluster.as_ref().map(|tag| tag.id.clone()));
+        // Until then, reads may not show the last writes of the process that this one replaces.
+        tokio::time::sleep(READ_LAG).await;
         Ok(Arc::new(Ebs {
             tags: TagPolicy::new(cluster_id, options.extra_tags.clone())?,
             ec2: Apis::connect(&config, &region, setup, sdk).await.ec2,

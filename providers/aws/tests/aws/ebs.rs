@@ -268,3 +268,12 @@ async fn a_node_counts_what_else_is_attached_and_trusts_serial_numbers_above_nam
             .ends_with("dev/xvdf")
     );
 }
+
+#[test]
+fn no_crash_or_failure_in_any_verb_leaks_or_harms_a_disk() {
+    cloud_conformance::disk_search::search(async || {
+        let rig = rig().await;
+        rig.cloud.set_lag(cloud_conformance::search::LAG);
+        rig
+    });
+}

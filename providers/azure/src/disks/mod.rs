@@ -147,7 +147,8 @@ impl Disks for ManagedDisks {
     async fn grow(&self, id: &str, size: Size) -> Result<u64> {
         let disk = self.existing(DISKS, id).await?;
         let present = disk.number(SIZE);
-        if size.least <= Some(present) {
+        // After a failed operation the size is the one that was asked for.
+        if size.least <= Some(present) && !disk.in_state("Failed") {
             return Ok(present);
         }
         let gib = size.choose(present, present..=class::largest(disk.text("sku/name")))?;

@@ -225,3 +225,12 @@ async fn a_node_takes_the_device_at_a_lun_only_if_it_is_the_right_disk() {
         (Some(8), &machine.zone)
     );
 }
+
+#[test]
+fn no_crash_or_failure_in_any_verb_leaks_or_harms_a_disk() {
+    cloud_conformance::disk_search::search(async || {
+        let rig = rig().await;
+        rig.cloud.set_list_lag(cloud_conformance::search::LAG);
+        rig
+    });
+}
