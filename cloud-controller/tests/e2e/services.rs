@@ -32,7 +32,8 @@ pub async fn reaches(world: &World<impl MockCloud>, service: &Exposed, machines:
 /// Waits until our condition has `reason`, and returns it.
 pub async fn condition(world: &World<impl MockCloud>, service: &Exposed, reason: &str) -> Value {
     eventually(&format!("the condition of {} is {reason}", service.name), async || {
-        let condition = world.cluster.get(&service.path()).await?["status"]["conditions"][0].clone();
+        let condition =
+            world.cluster.get(&service.path()).await?["status"]["conditions"][0].clone();
         (condition["reason"] == reason).then_some(condition)
     })
     .await

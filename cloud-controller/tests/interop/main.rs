@@ -6,5 +6,6 @@
 mod aws;
 mod azure;
 mod chart;
+mod lease;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cloud-controller");

@@ -126,16 +126,12 @@ impl Disks for Ebs {
     }
 
     async fn delete(&self, id: &str) -> Result<()> {
-        if !is_id("vol", id) {
+        if self.volume(id).await?.is_none() {
             return Ok(());
         }
         let deleted =
             self.ec2.call("DeleteVolume", |c| c.delete_volume().volume_id(id).send()).await;
-        match deleted
-            .tolerate("InvalidVolume.NotFound")
-            .map(drop)
-            .tolerate("InvalidVolumeID.Malformed")
-        {
+        match deleted.tolerate("InvalidVolume.NotFound") {
             Err(error) if error.code() == Some("VolumeInUse") => {
                 Err(Error::new(ErrorKind::InUse, error.to_string()))
             }

@@ -97,10 +97,10 @@ pub(super) async fn take(ebs: &Ebs, name: &str, id: &str, parameters: &Values) -
 }
 
 pub(super) async fn delete(ebs: &Ebs, id: &str) -> Result<()> {
-    if !is_id("snap", id) {
+    if list(ebs, Some(id)).await?.is_empty() {
         return Ok(());
     }
     let deleted =
         ebs.ec2.call("DeleteSnapshot", |c| c.delete_snapshot().snapshot_id(id).send()).await;
-    deleted.tolerate("InvalidSnapshot.NotFound").tolerate("InvalidSnapshotID.Malformed").map(drop)
+    deleted.tolerate("InvalidSnapshot.NotFound").map(drop)
 }
