@@ -1,10 +1,11 @@
-# Every cargo call here names the whole workspace: other selections resolve other features, and
+# Debug builds name the whole workspace: other selections resolve other features, and
 # rebuild the cloud SDKs.
 
 PROVIDER ?= aws
-BIN := $(or $(CARGO_TARGET_DIR),target)/debug
+TARGET := $(or $(CARGO_TARGET_DIR),target)
+BIN := $(TARGET)/debug
 
-.PHONY: build demo test interop lint reference packaging
+.PHONY: build demo test interop lint bench reference packaging
 
 build:
 	cargo build --workspace --locked
@@ -27,6 +28,13 @@ interop:
 lint:
 	cargo fmt --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+# Beside Go's providers. ONLY names scenarios. The two are built apart, so that the fakes' features
+# do not reach the product.
+bench:
+	cargo build --release --locked -p cloud-controller
+	cargo build --release --locked -p cloud-mocks --bin bench
+	$(TARGET)/release/bench $(ONLY)
 
 reference: build
 	for page in flags config annotations metrics storage; do \

@@ -119,6 +119,7 @@ pub(super) struct TargetGroup {
 pub(super) struct Account {
     serial: u64,
     pub page_size: usize,
+    pub quotas_raised: bool,
     pub domain: &'static str,
     /// For how long a deleted load balancer holds its groups, and until when each is held.
     pub release_delay: Duration,

@@ -280,7 +280,11 @@ impl Account {
                 }
             }
         }
-        require(group.rules.len() <= RULES_PER_GROUP, "RulesPerSecurityGroupLimitExceeded", &id)?;
+        require(
+            group.rules.len() <= RULES_PER_GROUP || self.quotas_raised,
+            "RulesPerSecurityGroupLimitExceeded",
+            &id,
+        )?;
         self.groups.insert(id, group);
         Ok(())
     }

@@ -60,6 +60,11 @@ impl MockAws {
         self.wire.state().lag = lag;
     }
 
+    /// Lifts the limit on the rules of a security group.
+    pub fn raise_quotas(&self) {
+        self.wire.state().account.quotas_raised = true;
+    }
+
     /// Caps every page.
     pub fn set_page_size(&self, size: usize) {
         self.wire.state().account.page_size = size;

@@ -1,0 +1,253 @@
+//! The fixed conditions, and one contender in them.
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::azure::{Kind, MockAzure};
+use cloud_mocks::cloud::{CLUSTER, Machine, MockCloud};
+use cloud_mocks::cluster::User;
+use cloud_mocks::process::Process;
+use cloud_mocks::programs;
+use cloud_mocks::world::{Exposed, World};
+use futures::{StreamExt, stream};
+use serde_json::{Value, json};
+
+pub const LATENCY: Duration = Duration::from_millis(50);
+pub const OPERATION: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(3600);
+const API_RATE: [&str; 2] = ["--kube-api-qps=1000", "--kube-api-burst=1000"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Contender {
+    Ours,
+    Go,
+}
+
+/// A fake that can be benchmarked on.
+pub trait Ground: MockCloud + Sized {
+    /// Go's workers for Services. On Azure it serves them one at a time, and its current releases
+    /// refuse more than one.
+    const GO_WORKERS: usize;
+
+    /// A fake with raised quotas that answers at once, for setting a scenario up.
+    async fn open() -> Self;
+
+    /// Turns the fixed conditions on.
+    fn slow_down(&self);
+
+    fn config_for(&self, contender: Contender) -> String;
+
+    /// A machine of the kind that clusters scale out with.
+    fn launch_in_group(&self) -> Machine {
+        self.launch()
+    }
+
+    /// The least that the cloud allows for creating so many Services at once.
+    fn least_for(services: usize) -> String;
+}
+
+impl Ground for MockAws {
+    const GO_WORKERS: usize = 10;
+
+    async fn open() -> Self {
+        let cloud = Self::start().await;
+        cloud.raise_quotas();
+        cloud
+    }
+
+    fn slow_down(&self) {
+        self.tap().set_latency(LATENCY);
+        self.limit_rates();
+    }
+
+    fn config_for(&self, contender: Contender) -> String {
+        match contender {
+            Contender::Ours => self.cloud_config(),
+            Contender::Go => self.config_overriding(&[
+                "ec2",
+                "elasticloadbalancing",
+                "autoscaling",
+                "kms",
+                "sts",
+            ]),
+        }
+    }
+
+    /// A network load balancer takes four writes to its API, and a classic one three, with two
+    /// more to EC2. Each API gives 40 calls at once and then 10 a second.
+    fn least_for(services: usize) -> String {
+        let each = services / 2;
+        format!("{} writes, {} s", each * (4 + 3 + 2) + 1, (each * 4).saturating_sub(40) / 10)
+    }
+}
+
+impl Ground for MockAzure {
+    const GO_WORKERS: usize = 1;
+
+    async fn open() -> Self {
+        Self::start().await
+    }
+
+    fn slow_down(&self) {
+        self.tap().set_latency(LATENCY);
+        let mut state = self.state();
+        (state.operation_time, state.retry_after) = (OPERATION, OPERATION.as_secs());
+        (state.page_size, state.rate_limited) = (100, true);
+    }
+
+    fn config_for(&self, contender: Contender) -> String {
+        // With any other tenant, current Go releases ask the public login host about it.
+        let is_current = contender == Contender::Go && std::env::var_os("GO_PEER").is_some();
+        let mut keys = json!({"vmType": "vmss"});
+        if is_current {
+            keys["tenantId"] = "adfs".into();
+        }
+        self.config_with_environment_file(keys)
+    }
+
+    fn launch_in_group(&self) -> Machine {
+        self.launch_as(Kind::Uniform)
+    }
+
+    /// The addresses, then the security group, then the load balancer.
+    fn least_for(services: usize) -> String {
+        format!("{} writes beside those of the pool, {} s", services + 2, 3 * OPERATION.as_secs())
+    }
+}
+
+/// A new cluster and a new fake for one contender.
+pub struct Arena<C> {
+    pub world: World<C>,
+    pub contender: Contender,
+}
+
+impl<C: Ground> Arena<C> {
+    pub async fn new(contender: Contender) -> Self {
+        let binary = std::env::current_exe().unwrap().with_file_name("cloud-controller");
+        Self { world: World::new(binary, C::open().await).await, contender }
+    }
+
+    /// Starts the contender.
+    pub fn start(&self) -> Process {
+        self.start_with(&self.world.cloud.config_for(self.contender), &[])
+    }
+
+    /// Starts the contender on another config; ours also with `flags`.
+    pub fn start_with(&self, config: &str, flags: &[&str]) -> Process {
+        let world = &self.world;
+        if self.contender == Contender::Ours {
+            return Process::spawn(world.command_with_config(config).args(API_RATE).args(flags));
+        }
+        let mut go = Command::new(
+            std::env::var_os("GO_PEER").map_or_else(programs::go_controller, PathBuf::from),
+        );
+        go.env_clear().envs(world.cloud.env()).args(API_RATE);
+        go.args([
+            "--controllers=service,cloud-node-lifecycle",
+            "--leader-elect=false",
+            "--secure-port=0",
+        ]);
+        go.args([
+            "--configure-cloud-routes=false",
+            "--cloud-provider",
+            world.cloud.provider(),
+            "--cluster-name",
+            CLUSTER,
+        ]);
+        go.arg(format!("--concurrent-service-syncs={}", C::GO_WORKERS));
+        go.arg("--cloud-config").arg(world.cluster.write("go.conf", config));
+        Process::spawn(go.arg("--kubeconfig").arg(world.cluster.kubeconfig(User::Admin)))
+    }
+
+    /// Waits until a contender that has just started has been through `services` Services.
+    pub async fn synced(&self, process: &Process, services: usize) {
+        patiently(async || match (self.contender, process.log()) {
+            (Contender::Ours, log) => log.contains("every Service has been synced once"),
+            (Contender::Go, log) => {
+                log.contains("aches are synced")
+                    && log.matches("\"EnsuredLoadBalancer\"").count() >= services
+            }
+        })
+        .await;
+    }
+
+    /// Adds initialised Nodes of realistic size.
+    pub async fn add_nodes(&self, count: usize) -> Vec<Machine> {
+        let machines: Vec<_> = (0..count).map(|_| self.world.cloud.launch()).collect();
+        many(&machines, async |machine| {
+            self.world.register_as(machine, realistic(machine, true)).await
+        })
+        .await;
+        machines
+    }
+
+    /// Creates Services at once. On AWS every second one is for a network load balancer.
+    pub async fn create_services(&self, count: usize) -> Vec<Exposed> {
+        let nlb = json!({"metadata": {"annotations": {"service.beta.kubernetes.io/aws-load-balancer-type": "nlb"}}});
+        let overlay = |n| {
+            if n % 2 == 1 && self.world.cloud.provider() == "aws" { nlb.clone() } else { json!({}) }
+        };
+        many(0..count, async |n| self.world.create(&format!("web-{n}"), overlay(n)).await).await
+    }
+
+    pub async fn addressed(&self, services: &[Exposed]) {
+        for service in services {
+            let has_address =
+                |service: Value| service["status"]["loadBalancer"]["ingress"].is_array();
+            patiently(async || {
+                self.world.cluster.get(&service.path()).await.is_some_and(has_address)
+            })
+            .await;
+        }
+    }
+
+    /// Starts the contender on 20 Nodes, and lets it build `count` load balancers.
+    pub async fn settled(&self, count: usize) -> (Process, Vec<Machine>, Vec<Exposed>) {
+        let (machines, process) = (self.add_nodes(20).await, self.start());
+        self.synced(&process, 0).await;
+        let services = self.create_services(count).await;
+        self.addressed(&services).await;
+        self.world.quiet().await;
+        (process, machines, services)
+    }
+}
+
+/// A Node as a kubelet reports it, with 50 images.
+pub fn realistic(machine: &Machine, initialised: bool) -> Value {
+    let image = |n: usize| {
+        let names = [
+            format!("example.com/team/image-{n}@sha256:{n:064x}"),
+            format!("example.com/team/image-{n}:v1.2.3"),
+        ];
+        json!({"names": names, "sizeBytes": 123_456_789})
+    };
+    let labels = json!({
+        "kubernetes.io/hostname": machine.node_name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64",
+        "beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "amd64", "node-role.kubernetes.io/node": "",
+    });
+    let mut node = json!({"metadata": {"labels": labels}, "status": {"images": Vec::from_iter((0..50).map(image))}});
+    if initialised {
+        node["spec"] = json!({"taints": [], "providerID": machine.provider_id});
+        node["status"]["addresses"] = json!([{"type": "InternalIP", "address": machine.ip}]);
+    }
+    node
+}
+
+/// Works on the items 32 at a time, as the controller does.
+pub async fn many<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I) -> T) -> Vec<T> {
+    stream::iter(items).map(|item| work(item)).buffered(32).collect().await
+}
+
+/// Polls until `holds`. Go needs many minutes for some scenarios.
+pub async fn patiently(mut holds: impl AsyncFnMut() -> bool) {
+    let started = Instant::now();
+    while !holds().await {
+        assert!(started.elapsed() < PATIENCE, "the scenario did not end");
+        tokio::time::sleep(
+            (started.elapsed() / 100).clamp(Duration::from_millis(20), Duration::from_secs(1)),
+        )
+        .await;
+    }
+}

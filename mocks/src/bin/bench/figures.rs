@@ -1,0 +1,90 @@
+//! What a run cost, and how that is printed.
+
+use std::time::Instant;
+
+use cloud_mocks::process::{Process, run};
+use cloud_mocks::tap::{Call, Tap};
+
+#[derive(Clone, Debug, Default)]
+pub struct Figures {
+    pub seconds: f64,
+    pub cpu_seconds: f64,
+    pub peak_mib: f64,
+    /// Throttled ones included. Sign-ins and metadata are left out.
+    pub calls: Vec<Call>,
+}
+
+impl Figures {
+    pub fn count(&self, test: impl Fn(&Call) -> bool) -> f64 {
+        self.calls.iter().filter(|call| test(call)).count() as f64
+    }
+
+    fn columns(&self) -> [f64; 5] {
+        [
+            self.seconds,
+            self.count(|call| !call.write),
+            self.count(|call| call.write),
+            self.peak_mib,
+            self.cpu_seconds,
+        ]
+    }
+}
+
+/// Measures from its start. The peak is that of the process's whole life.
+pub struct Stopwatch {
+    tap: Tap,
+    started: Instant,
+    cpu_seconds: f64,
+}
+
+impl Stopwatch {
+    /// Without a process, all the CPU time of the one given to [`Stopwatch::stop`] counts.
+    pub fn start(tap: &Tap, process: Option<&Process>) -> Self {
+        tap.forget();
+        Self {
+            tap: tap.clone(),
+            cpu_seconds: process.map_or(0.0, cpu_seconds),
+            started: Instant::now(),
+        }
+    }
+
+    pub fn stop(self, process: &Process) -> Figures {
+        let (seconds, mut calls) = (self.started.elapsed().as_secs_f64(), self.tap.calls());
+        calls.retain(|call| !["login", "imds"].contains(&call.api));
+        let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
+        let peak = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmHWM:"))
+            .expect("the controller runs");
+        let peak_mib = peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0;
+        Figures { seconds, calls, peak_mib, cpu_seconds: cpu_seconds(process) - self.cpu_seconds }
+    }
+}
+
+fn cpu_seconds(process: &Process) -> f64 {
+    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
+    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+    let per_second: f64 =
+        run(std::process::Command::new("getconf").arg("CLK_TCK")).trim().parse().unwrap();
+    user_and_system.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / per_second
+}
+
+/// Prints a table of runs. If there are two, a last row has the first divided by the second.
+pub fn table(title: &str, runs: &[(&str, &Figures)]) {
+    println!(
+        "\n{title}\n\n| | Seconds | Reads | Writes | Peak MiB | CPU seconds |\n|---|---|---|---|---|---|"
+    );
+    for (name, figures) in runs {
+        let [seconds, reads, writes, peak, cpu] = figures.columns();
+        println!("| {name} | {seconds:.1} | {reads} | {writes} | {peak:.1} | {cpu:.2} |");
+    }
+    if let [(_, first), (_, second)] = runs {
+        let ratio =
+            |(a, b): (f64, f64)| if b == 0.0 { "-".into() } else { format!("{:.3}", a / b) };
+        println!(
+            "| Ratio | {} |",
+            Vec::from_iter(first.columns().into_iter().zip(second.columns()).map(ratio))
+                .join(" | ")
+        );
+    }
+}
