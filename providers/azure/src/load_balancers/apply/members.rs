@@ -29,10 +29,10 @@ pub(super) struct Fleet {
 /// The pools that each resource joins (`true`) or leaves, by its ID.
 type Moves<'a> = BTreeMap<String, Vec<(&'a Pool, bool)>>;
 
-pub(super) async fn observe(cloud: &Cloud, cluster: &Cluster, wanted: bool) -> Fleet {
+pub(super) async fn observe(cloud: &Cloud, cluster: &Cluster) -> Fleet {
     let mut fleet = Fleet::default();
     let backends = members::backends(&cloud.config, cluster);
-    let Some(backends) = backends.filter(|_| wanted && !cloud.config.pools_hold_addresses) else {
+    let Some(backends) = backends.filter(|_| !cloud.config.pools_hold_addresses) else {
         return fleet;
     };
     let backends: BTreeSet<_> = backends.iter().map(|node| &node.name).collect();
@@ -71,7 +71,11 @@ impl Fleet {
     }
 }
 
-impl Round<'_> {
+impl<'a> Round<'a> {
+    fn work(&self) -> Work<'a> {
+        Work { cloud: self.cloud, mode: self.mode, changes: Vec::new(), left_out: false }
+    }
+
     /// Settles the members of each load balancer that a due Service is on.
     pub(super) async fn follow_nodes(&mut self, snapshot: &Snapshot, fleet: &Fleet) {
         let config = &self.cloud.config;
@@ -88,27 +92,29 @@ impl Round<'_> {
                 && !Side::is_preconfigured(side, config)
                 && !balancer.is("sku/name", "Basic")
             {
-                pools.extend(Pool::all(config, balancer));
+                let keep = members::admits_no_backend(self.facts(snapshot), side, &backends);
+                pools.extend(Pool::all(config, balancer).into_iter().map(|p| Pool { keep, ..p }));
                 uids.extend(due);
             }
         }
-        let mut work = Work { cloud: self.cloud, mode: self.mode, changes: Vec::new() };
-        let outcome = if config.pools_hold_addresses {
-            work.hold_addresses(&pools, &backends).await
-        } else {
-            work.hold_machines(&pools, fleet).await
+        let mut work = self.work();
+        let outcome = match self.unguarded() {
+            Some(error) => Err(error),
+            None if config.pools_hold_addresses => work.hold_addresses(&pools, &backends).await,
+            None => work.hold_machines(&pools, fleet).await,
         };
         self.credit(&uids, work.changes);
+        let Err(error) = outcome else { return };
         for uid in &uids {
-            if let (Err(error), Some(entry)) = (&outcome, self.entries.get_mut(uid)) {
-                entry.error.get_or_insert(error.clone());
-            }
+            let Some(entry) = self.entries.get_mut(uid) else { continue };
+            entry.error.get_or_insert(error.clone());
+            entry.lacks_members = true;
         }
     }
 
     /// Azure deletes no load balancer whose pools a machine or a scale set names.
     pub(super) async fn empty_pools(&mut self, balancer: &Value, uids: &[Uid]) -> Result<()> {
-        let mut work = Work { cloud: self.cloud, mode: self.mode, changes: Vec::new() };
+        let mut work = self.work();
         let outcome =
             work.detach(&Pool::all(&self.cloud.config, balancer), &self.cluster.nodes).await;
         self.credit(uids, work.changes);
@@ -127,6 +133,8 @@ struct Work<'a> {
     cloud: &'a Cloud,
     mode: Mode,
     changes: Vec<Change>,
+    /// Whether a failed machine could not join.
+    left_out: bool,
 }
 
 impl Work<'_> {
@@ -141,8 +149,9 @@ impl Work<'_> {
     async fn set_addresses(&mut self, pools: &[Pool], nodes: &[Arc<Node>]) -> Result<()> {
         let (arm, config) = (&self.cloud.arm, &self.cloud.config);
         for pool in pools {
+            let keep = pool.keep && !nodes.is_empty();
             let plan = |now: Option<&Value>| {
-                Ok(now.and_then(|now| members::by_address(config, pool.family, now, nodes)))
+                Ok(now.and_then(|now| members::by_address(config, pool.family, now, nodes, keep)))
             };
             self.changes.extend(
                 arm.update(self.mode, &pool.id, Some(pool.resource.clone()), &plan).await?.1,
@@ -176,13 +185,23 @@ impl Work<'_> {
                     Some((_, backend)) => !backend,
                     None => fleet.error.is_none() && !pool.outbound && scale_set_of(&id).is_none(),
                 };
-                if unwanted {
+                if unwanted && !pool.keep {
                     leaves.entry(id).or_default().push((pool, false));
                 }
             }
         }
         let inherited = self.write(&sets, &fleet.read).await;
         let joined = self.read_and_write(&joins).await;
+        if joined.is_err() || fleet.error.is_some() || self.left_out {
+            // The old members are all that a pool has until a backend is in it.
+            let is_backend = |key| fleet.holders.get(&key).is_some_and(|(_, backend)| *backend);
+            let bare = pools.iter().filter(|pool| !pool.holders().into_keys().any(is_backend));
+            let bare: BTreeSet<_> = bare.map(|pool| &pool.id).collect();
+            leaves
+                .values_mut()
+                .for_each(|moves| moves.retain(|(pool, _)| !bare.contains(&pool.id)));
+            leaves.retain(|_, moves| !moves.is_empty());
+        }
         let left = self.dismiss(leaves, fleet).await;
         inherited.and(joined).and(left).and(fleet.error.clone().map_or(Ok(()), Err))
     }
@@ -251,14 +270,26 @@ impl Work<'_> {
                 let plan = |now: Option<&Value>| {
                     Ok(now.and_then(|now| members::by_machine(&cloud.config, now, moves)))
                 };
-                cloud.arm.update(mode, id, read.get(id)?.cloned(), &plan).await
+                let observed = read.get(id)?;
+                let broken = observed.is_some_and(|resource| resource.in_state("Failed"));
+                match cloud.arm.update(mode, id, observed.cloned(), &plan).await {
+                    // A write often mends a failed machine. One that it does not mend stays out,
+                    // and must not keep every Service from being ready.
+                    Err(error) if broken && moves.iter().all(|(_, joins)| *joins) => {
+                        tracing::warn!("a failed machine stays out of the backend pool: {error}");
+                        Ok(None)
+                    }
+                    outcome => outcome.map(|(_, changes)| Some(changes)),
+                }
             });
         }
         let outcomes: Vec<_> =
             stream::iter(writes).buffered(cloud.config.batch_size).collect().await;
         let mut result = Ok(());
         for outcome in outcomes {
-            result = result.and(outcome.map(|(_, changes)| self.changes.extend(changes)));
+            self.left_out |= outcome == Ok(None);
+            result =
+                result.and(outcome.map(|done| self.changes.extend(done.into_iter().flatten())));
         }
         result
     }

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use cloud_api::{Cluster, Error, Mode, Report, Result, Scope, State, Uid, Want};
+use futures::future::OptionFuture;
 use tokio::sync::OnceCell;
 
 pub(super) use self::job::Job;
@@ -20,6 +21,7 @@ use super::plan::security_group::Stage as Security;
 use super::plan::{Errand, Facts, Goal, Side, Task, frontend, private_link, public_ip};
 use super::spec::{Spec, named_group};
 use crate::Cloud;
+use crate::arm::is_about_content;
 
 pub(super) struct Round<'a> {
     cloud: &'a Cloud,
@@ -37,6 +39,8 @@ struct Entry {
     task: Task,
     /// A failure that is reported at the end, and stops no stage.
     error: Option<Error>,
+    /// Its pools could not be brought in line with the Nodes.
+    lacks_members: bool,
     /// It leaves only to come back with a new public IP. These it keeps.
     returns_with: Option<Vec<String>>,
 }
@@ -64,7 +68,10 @@ impl<'a> Round<'a> {
                 }
             };
             let task = Task { prefix: service.uid.cloud_name(), service, goal };
-            entries.insert(job.uid.clone(), Entry { job, task, error, returns_with: None });
+            entries.insert(
+                job.uid.clone(),
+                Entry { job, task, error, lacks_members: false, returns_with: None },
+            );
         }
         Self { cloud, mode, cluster, entries, sequels: Vec::new(), former: Footprints::new() }
     }
@@ -89,15 +96,17 @@ impl<'a> Round<'a> {
         self.prepare(snapshot).await;
         if !self.entries.is_empty() {
             let (cloud, cluster) = (self.cloud, self.cluster.clone());
-            let wanted = self.entries.values().any(|entry| !matches!(entry.task.goal, Goal::Leave));
-            let (fleet, ()) =
-                tokio::join!(members::observe(cloud, &cluster, wanted), self.make(snapshot));
-            self.follow_nodes(snapshot, &fleet).await;
+            let wanted = self.entries.values().any(|entry| !entry.task.leaves());
+            let fleet = OptionFuture::from(wanted.then(|| members::observe(cloud, &cluster)));
+            if let (Some(fleet), ()) = tokio::join!(fleet, self.make(snapshot)) {
+                self.follow_nodes(snapshot, &fleet).await;
+            }
+            let closing = self.hold_back();
             for side in Side::BOTH {
                 self.write(snapshot, Target::Balancer(side, Stage::Retire), self.uids(|_| true))
                     .await;
             }
-            self.write(snapshot, Target::Security(Security::Close), self.uids(|_| true)).await;
+            self.write(snapshot, Target::Security(Security::Close), closing).await;
             self.conclude(snapshot);
         }
         std::mem::take(&mut self.sequels)
@@ -224,6 +233,31 @@ impl<'a> Round<'a> {
         for side in Side::BOTH {
             self.write(snapshot, Target::Balancer(side, Stage::Serve), self.uids(|_| true)).await;
         }
+    }
+
+    /// Why the security entries that name the Nodes could not follow them. Members then wait, since
+    /// a new one would be neither admitted nor guarded.
+    fn unguarded(&self) -> Option<Error> {
+        let mut errors =
+            self.entries.values().filter(|e| e.job.scope == Scope::Members).map(|e| &e.error);
+        errors.find_map(Option::clone).filter(|error| !is_about_content(error))
+    }
+
+    /// A Service whose new members may be missing keeps its way to the old ones: its former load
+    /// balancer, and its security entries for node ports. Gives those whose old entries may go.
+    fn hold_back(&mut self) -> Vec<Uid> {
+        let mut closing = Vec::new();
+        for (uid, entry) in &mut self.entries {
+            let former = self.former.get(&entry.task.prefix).filter(|_| entry.lacks_members);
+            let side = entry.task.spec().map(|spec| spec.side);
+            if former.is_some_and(|former| former.sides.iter().any(|old| Some(*old) != side)) {
+                entry.task.goal = Goal::Follow;
+            }
+            if former.is_none_or(|former| former.node_ports.is_empty()) {
+                closing.push(uid.clone());
+            }
+        }
+        closing
     }
 
     fn conclude(&mut self, snapshot: &Snapshot) {

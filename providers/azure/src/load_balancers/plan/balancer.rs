@@ -67,6 +67,9 @@ pub(crate) fn plan(facts: Facts, side: Side, stage: Stage, tasks: &[&Task]) -> M
             Err(error) => drop(merged.errors.insert(task.service.uid.clone(), error)),
         }
     }
+    // The write that failed may have been the last one for a Service that is leaving.
+    let leaver = tasks.iter().copied().find(|task| task.leaves() && body.in_state("Failed"));
+    let served = served.or(leaver);
     if served.is_some() || !merged.changes.is_empty() {
         draft.finish(side, served, &mut merged);
     }

@@ -1,13 +1,15 @@
 //! Who belongs in a backend pool, and how a pool or a machine has to change for that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use cloud_api::{Action, Change, Cluster, IpFamily, Node};
 use serde_json::{Value, json};
 
-use super::{POOLS, names};
+use super::footprint::{self, Footprint};
+use super::security_rule::{self, Shape};
+use super::{Facts, POOLS, SECURITY_RULES, Side, names};
 use crate::arm::{Edit, Json, Step, ancestor, name_of, primary, scale_set_of};
 use crate::config::Config;
 use crate::instances::power_state;
@@ -26,6 +28,8 @@ pub(crate) struct Pool {
     pub resource: Value,
     /// Whether an outbound rule uses it, so that machines rely on it before they are Nodes.
     pub outbound: bool,
+    /// Whether members that are no longer wanted have to stay for now.
+    pub keep: bool,
 }
 
 impl Pool {
@@ -37,7 +41,7 @@ impl Pool {
             let id = format!("{}/backendAddressPools/{name}", balancer.id());
             let mut rules = balancer.items("properties/outboundRules").iter();
             let outbound = rules.any(|rule| rule.is("properties/backendAddressPool/id", &id));
-            Some(Self { id, family, resource, outbound })
+            Some(Self { id, family, resource, outbound, keep: false })
         };
         [IpFamily::V4, IpFamily::V6].into_iter().filter_map(pool).collect()
     }
@@ -72,12 +76,30 @@ pub(super) fn addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
     [true, false].into_iter().filter_map(|v4| node.internal_ips().find(|ip| ip.is_ipv4() == v4))
 }
 
-/// Makes the pool hold exactly the addresses of `nodes`.
+/// Whether the security group admits some Service on this side to the node ports of present members
+/// only. Taking those out now would cut it off.
+pub(crate) fn admits_no_backend(facts: Facts, side: Side, backends: &[Arc<Node>]) -> bool {
+    let rules = facts.snapshot.security_group.iter().flat_map(|g| g.items(SECURITY_RULES));
+    let allows = rules.filter(|rule| security_rule::is_managed(rule) && Shape::of(rule).allow);
+    let addresses: BTreeSet<_> =
+        backends.iter().flat_map(|node| addresses(node)).map(|ip| ip.to_string()).collect();
+    let cut_off = |footprint: &Footprint| {
+        let own = allows.clone().filter(|rule| Shape::of(rule).touches(&footprint.node_ports));
+        let admitted: BTreeSet<_> = own.flat_map(security_rule::destinations).collect();
+        !admitted.is_empty() && admitted.is_disjoint(&addresses)
+    };
+    let all = footprint::survey(facts);
+    let mut to_node_ports = all.values().filter(|f| !f.node_ports.is_empty());
+    !addresses.is_empty() && to_node_ports.any(|f| f.sides.contains(&side) && cut_off(f))
+}
+
+/// Makes the pool hold the addresses of `nodes`, and no others unless it is to keep them.
 pub(crate) fn by_address(
     config: &Config,
     family: IpFamily,
     pool: &Value,
     nodes: &[Arc<Node>],
+    keep: bool,
 ) -> Option<Step> {
     let of = |node: &Node| addresses(node).find(|ip| IpFamily::of(*ip) == family);
     let mut missing: BTreeMap<_, _> =
@@ -87,8 +109,8 @@ pub(crate) fn by_address(
         // An entry without an address stands for an interface, and cannot be written.
         let Ok(ip) = entry.text("properties/ipAddress").parse::<IpAddr>() else { continue };
         match missing.remove(&ip) {
-            Some(_) => entries.push(entry.clone()),
-            None => removed.push(ip.to_string()),
+            None if !keep => removed.push(ip.to_string()),
+            _ => entries.push(entry.clone()),
         }
     }
     let added: Vec<_> = missing.keys().map(ToString::to_string).collect();
@@ -122,8 +144,7 @@ pub(crate) fn by_machine(
         Some(_) => ("scale set instance", Some(INSTANCE_PROFILE)),
     };
     let can_join = match profile {
-        None => !resource.in_state("Failed"),
-        Some(SET_PROFILE) => true,
+        None | Some(SET_PROFILE) => true,
         _ => power_state(resource)
             .is_some_and(|state| ["running", "starting"].contains(&state.as_str())),
     };

@@ -28,6 +28,7 @@ use crate::config::Config;
 pub(super) const FRONTENDS: &str = "properties/frontendIPConfigurations";
 pub(super) const POOLS: &str = "properties/backendAddressPools";
 pub(super) const RULES: &str = "properties/loadBalancingRules";
+const SECURITY_RULES: &str = "properties/securityRules";
 pub(super) const PROBES: &str = "properties/probes";
 
 /// Which of the cluster's two load balancers.
@@ -74,6 +75,10 @@ impl Task {
             Goal::Serve(spec) => Some(spec),
             _ => None,
         }
+    }
+
+    pub(super) fn leaves(&self) -> bool {
+        matches!(self.goal, Goal::Leave)
     }
 
     pub(super) fn follows(&self) -> bool {

@@ -12,11 +12,10 @@ use serde_json::Value;
 use super::children::Children;
 use super::footprint::{self, Footprint, Footprints};
 use super::security_rule::{self, PRIORITIES, Shape, joined};
-use super::{Facts, Merged, Task, frontend, members, names, public_ip};
+use super::{Facts, Merged, SECURITY_RULES as RULES, Task, frontend, members, names, public_ip};
 use crate::arm::{Edit, Json};
 use crate::load_balancers::spec::Spec;
 
-const RULES: &str = "properties/securityRules";
 const PRIORITY: &str = "properties/priority";
 const KIND: &str = "security rule";
 
@@ -79,7 +78,9 @@ pub(crate) fn plan(facts: Facts, former: &Footprints, stage: Stage, tasks: &[&Ta
     let change = facts.config.tags.apply(&mut body, change);
     if !change.fields.is_empty() {
         let uses_it = |task: &&&Task| task.spec().is_some_and(|spec| !spec.access.is_empty());
-        merged.note_whole(tasks.iter().find(uses_it).copied(), change);
+        // The write that failed may have been the last one for a Service that is leaving.
+        let leaver = tasks.iter().find(|task| task.leaves() && group.in_state("Failed"));
+        merged.note_whole(tasks.iter().find(uses_it).or(leaver).copied(), change);
     }
     body.set(RULES, plan.rules.into_list());
     merged.edit = (!merged.changes.is_empty()).then_some(Edit::Put(body));
