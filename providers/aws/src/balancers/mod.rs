@@ -60,8 +60,10 @@ pub(crate) struct Balancers {
 
 impl LoadBalancers for Balancers {
     fn sync(&self, mut batch: Batch) -> BoxStream<'_, (Uid, Report)> {
-        let (now, cluster) = (Instant::now(), batch.cluster.now());
-        let readable = |uid: &Uid| self.recent.readable_at(cluster.services.get(uid)?);
+        if batch.mode == Mode::Apply && !batch.due.is_empty() {
+            self.recent.start_writing();
+        }
+        let (now, readable) = (Instant::now(), |uid: &Uid| self.recent.readable_at(uid));
         // Services that were just written wait until reads show it, together and after the rest.
         let (late, prompt): (Vec<_>, Vec<_>) =
             std::mem::take(&mut batch.due).into_iter().partition(|uid| readable(uid) > Some(now));
@@ -89,7 +91,7 @@ impl Balancers {
             observer: Observer::new(account),
             writer: node_rules::Writer::default(),
             directory: Directory::default(),
-            recent: Recent::new(),
+            recent: Recent::default(),
             warned_of_tags: AtomicBool::new(false),
         }
     }
@@ -101,7 +103,7 @@ impl Balancers {
             let Some(service) = batch.cluster.now().services.get(&uid).cloned() else {
                 return (uid, report);
             };
-            match self.recent.readable_at(&service).filter(|&readable| readable > since) {
+            match self.recent.readable_at(&uid).filter(|&readable| readable > since) {
                 Some(readable) => since = readable,
                 None => break service,
             }

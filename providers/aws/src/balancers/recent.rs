@@ -1,9 +1,10 @@
 //! What this process remembers of its own work. Losing it loses nothing but time.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use cloud_api::{Service, Tags, Uid, Want};
+use cloud_api::{Tags, Uid};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
@@ -19,8 +20,10 @@ struct Entry {
     user_tags: Option<Tags>,
 }
 
+#[derive(Default)]
 pub(super) struct Recent {
-    started: Instant,
+    /// When it was first asked to write. Until then another process may have been the leader.
+    started: OnceLock<Instant>,
     entries: Mutex<HashMap<Uid, Entry>>,
 }
 
@@ -34,8 +37,8 @@ impl Drop for Writing<'_> {
 }
 
 impl Recent {
-    pub fn new() -> Self {
-        Self { started: Instant::now(), entries: Mutex::default() }
+    pub fn start_writing(&self) {
+        self.started.get_or_init(Instant::now);
     }
 
     fn edit<T>(&self, uid: &Uid, edit: impl FnOnce(&mut Entry) -> T) -> T {
@@ -46,12 +49,11 @@ impl Recent {
         Writing(self, uid)
     }
 
-    /// From when reads show all that was written for the Service. A deletion gets no second look,
-    /// so it also allows for the last writes of the process before this one.
-    pub fn readable_at(&self, service: &Service) -> Option<Instant> {
-        let written = self.entries.lock().get(&service.uid).and_then(|entry| entry.written);
-        let inherited = (service.want == Want::Absent).then_some(self.started);
-        written.or(inherited).map(|written| written + READ_LAG)
+    /// From when reads show all that was written for the Service, by this process or by the one
+    /// before it.
+    pub fn readable_at(&self, uid: &Uid) -> Option<Instant> {
+        let written = self.entries.lock().get(uid).and_then(|entry| entry.written);
+        written.or(self.started.get().copied()).map(|written| written + READ_LAG)
     }
 
     /// Notes that AWS has not caught up, and says whether that is still normal.
