@@ -13,6 +13,7 @@
 pub mod disk_search;
 pub mod disks;
 pub mod instances;
+pub mod limits;
 pub mod load_balancers;
 mod rig;
 pub mod routes;
@@ -45,6 +46,10 @@ macro_rules! suite {
             a_foreign_provider_id_is_an_error_that_fails_no_other
             a_failing_cloud_never_means_gone
             tags_are_added_read_and_removed_without_touching_others
+        );
+        $crate::suite!(@tests $rig, limits:
+            retry_after_holds_back_every_caller_of_the_api
+            a_used_up_quota_is_reported_at_once_with_the_clouds_code
         );
         $crate::suite!(@tests $rig, routes:
             each_pod_range_is_routed_to_its_node_once

@@ -73,6 +73,12 @@ impl<C: MockCloud> Rig<C> {
         self.cluster.lock().clone()
     }
 
+    /// The cluster as it is whenever this is asked.
+    pub fn live(&self) -> Live {
+        let cluster = self.cluster.clone();
+        Live::new(move || cluster.lock().clone())
+    }
+
     /// Changes the cluster.
     pub fn edit(&self, edit: impl FnOnce(&mut Cluster)) {
         let mut cluster = self.cluster.lock();
@@ -125,8 +131,7 @@ impl<C: MockCloud> Rig<C> {
     /// Makes one call, checks that each due Service gets one report, and, like the controller,
     /// stores the addresses and forgets the Services that are gone.
     pub async fn sync(&self, due: &[Uid], mode: Mode, scope: Scope) -> BTreeMap<Uid, Report> {
-        let cluster = self.cluster.clone();
-        let mut batch = Batch::new(due.to_vec(), Live::new(move || cluster.lock().clone()));
+        let mut batch = Batch::new(due.to_vec(), self.live());
         (batch.mode, batch.scope) = (mode, scope);
         let balancers = self.provider.load_balancers().expect("the provider has load balancers");
         let mut stream = balancers.sync(batch);

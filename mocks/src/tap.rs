@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::wire::Request;
+
 /// One request to a fake.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Call {
@@ -44,6 +46,8 @@ pub enum Refusal {
 pub enum Fault {
     /// It is refused and has no effect.
     Refuse(Refusal),
+    /// It is throttled, with a `Retry-After` of this many seconds.
+    RetryAfter(u32),
     /// It takes effect, and the caller sees a 5xx.
     LoseReply,
     /// It takes effect, and the answer comes this much later.
@@ -54,6 +58,7 @@ pub enum Fault {
 
 type Rule = Box<dyn FnMut(&Call) -> Option<Fault> + Send>;
 type Observer = Arc<dyn Fn(&Call) + Send + Sync>;
+type Listener = Box<dyn Fn(&Request) + Send>;
 
 #[derive(Default)]
 struct State {
@@ -62,6 +67,7 @@ struct State {
     latency: Duration,
     rules: Vec<Rule>,
     observers: Vec<Observer>,
+    listeners: Vec<Listener>,
 }
 
 /// A handle on the traffic of one fake. Clones share their state.
@@ -126,8 +132,14 @@ impl Tap {
         self.0.lock().observers.push(Arc::new(observer));
     }
 
-    pub(crate) fn fate(&self, call: &Call) -> (Option<Fault>, Duration) {
+    /// Shows `listener` each later request as it was sent. It must not use the tap or the fake.
+    pub fn overhear(&self, listener: impl Fn(&Request) + Send + 'static) {
+        self.0.lock().listeners.push(Box::new(listener));
+    }
+
+    pub(crate) fn fate(&self, call: &Call, request: &Request) -> (Option<Fault>, Duration) {
         let mut state = self.0.lock();
+        state.listeners.iter().for_each(|listener| listener(request));
         (state.rules.iter_mut().find_map(|rule| rule(call)), state.latency)
     }
 

@@ -90,12 +90,17 @@ impl<F: Fake> Wire<F> {
     fn answer(&self, request: &Request) -> (Response, Duration) {
         let now = Instant::now();
         let mut call = self.state().classify(request);
-        let (fault, latency) = self.tap.fate(&call);
+        let (fault, latency) = self.tap.fate(&call, request);
         let refuse = |refusal| self.state().refuse(request, refusal, now);
         let (response, delay) = match fault {
             None => (self.act(request, now), latency),
             Some(Fault::Slow(extra)) => (self.act(request, now), latency + extra),
             Some(Fault::Refuse(refusal)) => (refuse(refusal), latency),
+            Some(Fault::RetryAfter(seconds)) => {
+                let mut response = refuse(Refusal::Throttled);
+                response.headers_mut().insert("retry-after", seconds.into());
+                (response, latency)
+            }
             Some(Fault::Hang) => (refuse(Refusal::Internal), NEVER),
             Some(Fault::LoseReply) => {
                 self.act(request, now);

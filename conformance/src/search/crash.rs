@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use cloud_mocks::tap::{Call, Fault, Refusal, Tap};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::process::{Process, Stop};
 use super::{LAG, Violation};
@@ -26,6 +26,9 @@ pub trait Trial {
 
     /// The traffic of the world's cloud.
     fn tap(&self, world: &Self::World) -> Tap;
+
+    /// What happens right before the first attempt, when the world has come to rest.
+    fn prelude(&self, _world: &mut Self::World) {}
 
     /// Makes the operation once. After an error it is made again, as a controller would.
     async fn attempt(&self, world: &mut Self::World) -> Result<(), String>;
@@ -79,8 +82,12 @@ pub fn crash_points(trial: &impl Trial) {
 
 /// Runs the trial without faults, and then once for each call and each mishap. Every run must
 /// end in the same state, in which a new process writes nothing. It makes its own runtimes.
+///
+/// Unless `SEARCH_EXHAUSTIVE` is set, a run ends as soon as it meets an earlier one: when it is
+/// killed at the same time after the same writes, or rests in the state that needed no write.
 pub fn try_crash_points(trial: &impl Trial) -> Result<Tally, Violation> {
-    let (calls, expected) = run(trial, None).map_err(|v| v.during("the run without faults"))?;
+    let mut known = Known::default();
+    let calls = run(trial, None, &mut known).map_err(|v| v.during("the run without faults"))?;
     let mut tally = Tally { calls: calls.len(), points: 0 };
     assert!(!calls.is_empty(), "the operation makes no call");
     for (at, call) in calls.iter().enumerate() {
@@ -89,24 +96,37 @@ pub fn try_crash_points(trial: &impl Trial) -> Result<Tally, Violation> {
         mishaps.extend(call.write.then_some(Mishap::LosesReply));
         mishaps.extend((call.write && call.api == "arm").then_some(Mishap::OperationFails));
         for mishap in mishaps {
-            run(trial, Some((at, mishap)))
-                .and_then(|(_, state)| Violation::unless_same(1, &expected, &state))
-                .map_err(|violation| {
-                    let Call { operation, target, .. } = call;
-                    violation.during(format!("{mishap:?} at call {at}, {operation} {target}"))
-                })?;
+            run(trial, Some((at, mishap)), &mut known).map_err(|violation| {
+                let Call { operation, target, .. } = call;
+                violation.during(format!("{mishap:?} at call {at}, {operation} {target}"))
+            })?;
             tally.points += 1;
         }
     }
     Ok(tally)
 }
 
-/// Gives the calls of the first attempt, and the state at rest.
+/// What the runs so far have shown.
+#[derive(Default)]
+struct Known {
+    /// The state of the run without faults.
+    expected: Option<BTreeSet<String>>,
+    /// The writes that had landed at each kill, and the milliseconds since the start.
+    deaths: Vec<(Vec<Call>, u128)>,
+}
+
+/// Gives the calls of the first attempt.
 fn run<T: Trial>(
     trial: &T,
     point: Option<(usize, Mishap)>,
-) -> Result<(Vec<Call>, BTreeSet<String>), Violation> {
+    known: &mut Known,
+) -> Result<Vec<Call>, Violation> {
+    let exhaustive = std::env::var_os("SEARCH_EXHAUSTIVE").is_some();
     let (mut process, mut world) = Process::start(trial.prepare());
+    let started = process.run(async {
+        trial.prelude(&mut world);
+        Instant::now()
+    });
     let tap = trial.tap(&world);
     tap.forget();
     let hit = Arc::new(AtomicBool::new(point.is_none()));
@@ -115,17 +135,27 @@ fn run<T: Trial>(
     assert!(!survived || hit.load(Ordering::SeqCst), "{point:?} was never reached");
     let calls = tap.calls();
     tap.heal();
-    let state = process.run(async {
+    let checked = process.run(async {
+        if !survived {
+            let landed = tap.writes().into_iter().filter(|write| write.status < 500).collect();
+            let death = (landed, started.elapsed().as_millis());
+            if known.deaths.contains(&death) && !exhaustive {
+                return Ok(());
+            }
+            known.deaths.push(death);
+        }
         trial.interlude(&mut world);
         if !survived {
             trial.restart(&mut world).await;
         }
-        come_to_rest(trial, &mut world).await
+        let state = come_to_rest(trial, &mut world).await?;
+        Violation::unless_same(1, known.expected.get_or_insert_with(|| state.clone()), &state)?;
+        if point.is_none() || exhaustive {
+            pass_once_more(trial, &mut world).await?;
+        }
+        Ok(())
     });
-    match state {
-        Ok(state) => Ok((calls, state)),
-        Err(violation) => Err(violation.with_calls(&tap.calls())),
-    }
+    checked.map(|()| calls).map_err(|violation: Violation| violation.with_calls(&tap.calls()))
 }
 
 fn arm(tap: &Tap, at: usize, mishap: Mishap, hit: Arc<AtomicBool>) -> Option<(usize, Stop)> {
@@ -147,7 +177,7 @@ fn arm(tap: &Tap, at: usize, mishap: Mishap, hit: Arc<AtomicBool>) -> Option<(us
     None
 }
 
-/// Repeats the operation until it works, and checks that a new process then writes nothing.
+/// Repeats the operation until it works, and gives the state once reads show it.
 pub(super) async fn come_to_rest<T: Trial>(
     trial: &T,
     world: &mut T::World,
@@ -162,13 +192,20 @@ pub(super) async fn come_to_rest<T: Trial>(
         tries += 1;
     }
     sleep(2 * LAG).await;
-    let state = trial.state(world)?;
+    trial.state(world)
+}
+
+/// Checks that a new process writes nothing.
+pub(super) async fn pass_once_more<T: Trial>(
+    trial: &T,
+    world: &mut T::World,
+) -> Result<(), Violation> {
     let written = trial.tap(world).writes().len();
     trial.restart(world).await;
     let again = trial.attempt(world).await;
     match (trial.tap(world).writes().get(written), again) {
         (Some(write), _) => Err(Violation::new(1, format!("one more pass writes: {write:?}"))),
         (_, Err(error)) => Err(Violation::new(1, format!("one more pass fails: {error}"))),
-        _ => Ok(state),
+        _ => Ok(()),
     }
 }

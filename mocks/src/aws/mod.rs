@@ -7,6 +7,7 @@ mod ebs;
 mod ec2;
 mod fake;
 mod iam;
+mod inspect;
 mod machines;
 mod metadata;
 mod network;
@@ -65,7 +66,7 @@ impl MockAws {
         self.wire.state().account.quotas_raised = true;
     }
 
-    /// Caps every page.
+    /// Caps every page. With 0, the first holds no item and the others one.
     pub fn set_page_size(&self, size: usize) {
         self.wire.state().account.page_size = size;
     }

@@ -78,6 +78,7 @@ impl Query {
             true => ["MaxResults", "NextToken", "nextToken"],
             false => ["PageSize", "Marker", "NextMarker"],
         };
+        let limit = limit.max(usize::from(self.get(token).is_some()));
         let size = self.text(size).parse().unwrap_or(limit).min(limit);
         let start: usize = self.text(token).parse().unwrap_or(0);
         let more = (start + size < items.len()).then_some(start + size);

@@ -34,7 +34,7 @@ const READABLE: [&str; 13] = [
 /// The state behind a [`MockAzure`](super::MockAzure). Its public fields are its switches.
 #[derive(Default)]
 pub struct Manager {
-    /// How many resources a page holds.
+    /// How many resources a page holds. With 0, the first holds none and the others one.
     pub page_size: usize,
     /// How long each write takes.
     pub operation_time: Duration,
@@ -98,7 +98,11 @@ impl Fake for Manager {
         self.store.advance(now);
         let (status, code) = match refusal {
             Refusal::OperationFails if self.classify(request).write => {
-                return self.start(request, &top(request.uri().path()), 200, now, true);
+                let path = request.uri().path();
+                // A network resource fails as a whole, with all that lies in it.
+                let failing =
+                    if path.contains("Microsoft.Network") { top(path) } else { path.into() };
+                return self.start(request, &failing, 200, now, true);
             }
             Refusal::Throttled => (429, "SubscriptionRequestsThrottled"),
             Refusal::Internal | Refusal::OperationFails => (500, "InternalServerError"),
@@ -263,12 +267,13 @@ impl Manager {
         let all = self.store.listing(path);
         let after = query.get("$skiptoken").cloned().unwrap_or_default();
         let rest: Vec<_> = all.into_iter().filter(|resource| key(resource) > after).collect();
-        let shown = &rest[..rest.len().min(self.page_size)];
+        let size = self.page_size.max(usize::from(!after.is_empty()));
+        let shown = &rest[..rest.len().min(size)];
         let mut page =
             json!({ "value": shown.iter().map(|resource| show(resource)).collect::<Vec<_>>() });
         if rest.len() > shown.len() {
             let mut next = query.clone();
-            next.insert("$skiptoken".into(), key(shown.last()?));
+            next.insert("$skiptoken".into(), shown.last().map_or("/".into(), |last| key(last)));
             let next =
                 url::form_urlencoded::Serializer::new(String::new()).extend_pairs(next).finish();
             page["nextLink"] = format!("{}{path}?{next}", self.origin).into();

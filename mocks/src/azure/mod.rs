@@ -4,6 +4,7 @@ mod accounts;
 mod balancers;
 mod disks;
 mod document;
+mod inspect;
 mod login;
 mod machines;
 mod manager;
@@ -129,7 +130,7 @@ impl MockAzure {
 
     /// The load balancing rules of the Service with this UID.
     pub fn rules(&self, uid: &str) -> Vec<Value> {
-        self.state().store.rules_of(&traffic::prefix(uid)).cloned().collect()
+        self.state().store.rules_of(&crate::inspect::cloud_name(uid)).cloned().collect()
     }
 
     /// Writes a file that lasts as long as the fake.
@@ -243,7 +244,7 @@ impl MockCloud for MockAzure {
     }
 
     fn balancer(&self, uid: &str) -> Option<Balancer> {
-        self.state().store.balancer(uid)
+        self.state().store.fronts(uid).into_iter().next()
     }
 
     fn routes(&self) -> BTreeMap<String, String> {

@@ -24,7 +24,7 @@ pub(super) struct Store {
     /// What each resource was before each recent change.
     history: Vec<(Instant, String, Option<Value>)>,
     pub list_lag: Duration,
-    serial: u32,
+    pub serial: u32,
 }
 
 impl Store {

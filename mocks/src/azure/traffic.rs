@@ -8,11 +8,7 @@ use serde_json::Value;
 use super::document::{both, children, key, last, list, references, text};
 use super::store::Store;
 use crate::cloud::{Balancer, Listener};
-
-/// The start of the names that a Service's resources have.
-pub(super) fn prefix(uid: &str) -> String {
-    format!("a{}", uid.replace('-', "")).chars().take(32).collect()
-}
+use crate::inspect::cloud_name;
 
 fn of_a_service(name: &str) -> bool {
     name.split('-').any(|part| part.len() == 32 && part.starts_with('a'))
@@ -96,20 +92,16 @@ impl Store {
         rules.filter(move |rule| text(&rule["name"]).starts_with(prefix))
     }
 
-    pub(super) fn balancer(&self, uid: &str) -> Option<Balancer> {
-        let mut found: Option<Balancer> = None;
-        for rule in self.rules_of(&prefix(uid)).map(|rule| &rule["properties"]) {
-            let frontend = self.find(&key(&rule["frontendIPConfiguration"]))?;
+    pub(super) fn fronts(&self, uid: &str) -> Vec<Balancer> {
+        let mut found = Vec::<Balancer>::new();
+        for rule in self.rules_of(&cloud_name(uid)).map(|rule| &rule["properties"]) {
+            let frontend = self.find(&key(&rule["frontendIPConfiguration"])).unwrap();
             let (address, internal) =
                 (self.address(frontend), frontend["properties"]["subnet"].is_object());
-            let balancer = found.get_or_insert(Balancer {
-                address: address.clone(),
-                internal,
-                ..Balancer::default()
-            });
-            if balancer.address != address {
-                continue;
+            if found.iter().all(|front| front.address != address) {
+                found.push(Balancer { address: address.clone(), internal, ..Balancer::default() });
             }
+            let balancer = found.iter_mut().find(|front| front.address == address).unwrap();
             let sources = |to: &str| {
                 self.sources(
                     text(&rule["protocol"]),
@@ -119,14 +111,15 @@ impl Store {
                 )
             };
             let floating = rule["enableFloatingIP"] == true;
-            let mut listener = Listener { sources: sources(&address), ..Listener::default() };
+            let mut listener = Listener::default();
+            listener.sources.extend(floating.then(|| sources(&address)).into_iter().flatten());
             for (name, ip) in self.members(&key(&rule["backendAddressPool"])) {
                 let admitted = sources(if floating { &address } else { &ip });
                 listener.reachable.extend((!admitted.is_empty()).then(|| name.clone()));
                 listener.sources.extend(admitted);
                 listener.members.insert(name);
             }
-            balancer.listeners.insert(rule["frontendPort"].as_u64()? as u16, listener);
+            balancer.listeners.insert(rule["frontendPort"].as_u64().unwrap() as u16, listener);
         }
         found
     }

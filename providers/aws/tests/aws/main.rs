@@ -8,9 +8,11 @@ mod balancers;
 mod cluster_tags;
 mod ebs;
 mod groups;
+mod input;
 mod machines;
 mod probes;
 mod scene;
+mod search;
 
 use aws_config::SdkConfig;
 use aws_credential_types::Credentials;

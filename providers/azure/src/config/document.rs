@@ -10,6 +10,7 @@ use super::keys;
 use crate::arm::is_name;
 
 const MAX_BYTES: usize = 1 << 20;
+const MAX_DEPTH: usize = 32;
 
 /// The keys of a config, by their lower-cased names.
 pub(crate) struct Document {
@@ -29,9 +30,12 @@ impl Document {
         // YAML has `#` comments; people also write `//` in JSON.
         let uncommented = |line| if str::trim_start(line).starts_with("//") { "" } else { line };
         let text = file.text.lines().map(uncommented).collect::<Vec<_>>().join("\n");
+        let options =
+            serde_saphyr::options! { budget: serde_saphyr::budget! { max_depth: MAX_DEPTH } };
         // A snippet of the file could show a secret.
-        let values: BTreeMap<String, Spanned<Value>> = serde_saphyr::from_str(&text)
-            .map_err(|e| Error::invalid(format!("{origin}: {}", e.without_snippet())))?;
+        let values: BTreeMap<String, Spanned<Value>> =
+            serde_saphyr::from_str_with_options(&text, options)
+                .map_err(|e| Error::invalid(format!("{origin}: {}", e.without_snippet())))?;
         let mut values = Vec::from_iter(values);
         values.sort_by_key(|(_, value)| (value.referenced.line(), value.referenced.column()));
         let values = values.into_iter().map(|(key, value)| (key.to_lowercase(), value)).collect();

@@ -3,7 +3,7 @@
 use cloud_api::{Address, AddressKind, IpFamily, State};
 use cloud_mocks::cloud::MockCloud;
 
-use crate::{INTERNAL, annotated, plain, rig, sources, users_ip};
+use crate::{INTERNAL, LINK, annotated, plain, rig, sources, users_ip};
 
 #[tokio::test]
 async fn a_users_ip_is_never_tagged_or_deleted() {
@@ -104,4 +104,20 @@ async fn a_private_link_service_follows_its_annotations_and_goes_with_the_fronte
     rig.delete(&web("2")).await;
 
     assert_eq!(rig.cloud.leftovers(), [""; 0]);
+}
+
+#[tokio::test]
+async fn a_private_link_that_somebody_else_has_just_changed_is_not_overwritten() {
+    let (rig, name) = (rig().await, ("azure-pls-name", "link"));
+    rig.apply(&annotated("web", &[80], &[INTERNAL, LINK, name])).await;
+    rig.cloud.set_list_lag(std::time::Duration::from_secs(60));
+    rig.cloud.edit("privateLinkServices/link", |link| link["tags"]["theirs"] = "1".into());
+
+    rig.apply(&annotated("web", &[80], &[INTERNAL, LINK, name, ("azure-pls-fqdns", "a.test")]))
+        .await;
+
+    let link = rig.cloud.get("privateLinkServices/link");
+    assert!(rig.cloud.tap().writes().iter().any(|call| call.status == 412));
+    assert_eq!(link["tags"]["theirs"], "1");
+    assert_eq!(link["properties"]["fqdns"][0], "a.test");
 }

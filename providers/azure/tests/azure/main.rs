@@ -5,9 +5,12 @@
 mod addresses;
 mod disks;
 mod faults;
+mod input;
 mod nodes;
+mod places;
 mod rules;
 mod scale;
+mod search;
 mod security;
 mod setup;
 mod storage_accounts;
@@ -53,6 +56,7 @@ async fn rig_with(keys: Value) -> Rig {
 
 const INTERNAL: (&str, &str) = ("azure-load-balancer-internal", "true");
 const NO_FLOATING_IP: (&str, &str) = ("azure-disable-load-balancer-floating-ip", "true");
+const LINK: (&str, &str) = ("azure-pls-create", "true");
 const DENY: (&str, &str) = ("azure-deny-all-except-load-balancer-source-ranges", "true");
 
 /// A Service with annotations, named without their prefix.
@@ -80,8 +84,7 @@ fn add(resource: &mut Value, list: &str, item: Value) {
 
 /// A public IP that the user made.
 fn users_ip(rig: &Rig, name: &str) -> Value {
-    let ip = json!({ "sku": { "name": "Standard" }, "properties": { "publicIPAllocationMethod": "Static" } });
-    rig.cloud.put(&format!("publicIPAddresses/{name}"), ip)
+    rig.cloud.public_ip(name, json!({}))
 }
 
 mod guarantees {

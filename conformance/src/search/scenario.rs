@@ -1,0 +1,138 @@
+//! One change of a cluster, as a trial for the search over crash points.
+
+use std::cell::OnceCell;
+
+use cloud_mocks::inspect::{Facts, Inspect, Paging};
+use cloud_mocks::tap::Tap;
+
+use super::process::Process;
+use super::world::{Saved, Target, World};
+use super::{Trial, Violation};
+
+type Edit<C> = Box<dyn Fn(&mut World<C>)>;
+
+/// A settled cluster and a change to it.
+///
+/// It starts with two Nodes, a Service `bystander` on port 80 and the resources of strangers.
+pub struct Scenario<C: Inspect> {
+    target: Target<C>,
+    bystander: bool,
+    beside: fn(&C),
+    given: Vec<Edit<C>>,
+    when: Edit<C>,
+    meanwhile: Edit<C>,
+    pub(super) sabotage: Edit<C>,
+    /// The world before the change, and its facts before anything was `given`.
+    start: OnceCell<(Saved<C>, Facts)>,
+    restores: bool,
+}
+
+impl<C: Inspect> Scenario<C> {
+    /// A scenario in which nothing happens yet.
+    pub fn on(target: Target<C>) -> Self {
+        Self {
+            target,
+            bystander: true,
+            beside: |_| {},
+            given: Vec::new(),
+            when: Box::new(|_| {}),
+            meanwhile: Box::new(|_| {}),
+            sabotage: Box::new(|_| {}),
+            start: OnceCell::new(),
+            restores: false,
+        }
+    }
+
+    /// Leaves the bystander out, so that shared resources come and go too.
+    pub fn alone(self) -> Self {
+        Self { bystander: false, ..self }
+    }
+
+    /// Adds resources that are the user's.
+    pub fn beside(self, beside: fn(&C)) -> Self {
+        Self { beside, ..self }
+    }
+
+    /// Adds an edit that is settled before the search begins.
+    pub fn given(mut self, edit: impl Fn(&mut World<C>) + 'static) -> Self {
+        self.given.push(Box::new(edit));
+        self
+    }
+
+    /// Sets the change whose calls are searched.
+    pub fn when(self, edit: impl Fn(&mut World<C>) + 'static) -> Self {
+        Self { when: Box::new(edit), ..self }
+    }
+
+    /// Sets an edit that comes right after the fault, when the change may be half made.
+    pub fn meanwhile(self, edit: impl Fn(&mut World<C>) + 'static) -> Self {
+        Self { meanwhile: Box::new(edit), ..self }
+    }
+
+    /// Demands that the cloud ends as it was before any Service but the bystander came.
+    pub fn leaving_nothing(self) -> Self {
+        Self { restores: true, ..self }
+    }
+
+    /// Searches the crash points. It panics if an invariant breaks.
+    pub fn search(self) {
+        super::crash_points(&self.settled());
+    }
+
+    pub(super) fn settled(self) -> Self {
+        let (_, start) = Process::start(async {
+            let mut world = World::new(&self.target).await;
+            world.furnish(self.bystander, self.beside).await;
+            let furnished = world.rig.cloud.facts();
+            for edit in &self.given {
+                edit(&mut world);
+                world.rest().await;
+            }
+            (world.save(), furnished)
+        });
+        Self { start: start.into(), ..self }
+    }
+
+    pub(super) async fn world(&self, paging: Paging) -> World<C> {
+        let mut world = World::new(&self.target).await;
+        (self.sabotage)(&mut world);
+        world.resume(&self.start.get().expect("the scenario is settled").0, paging);
+        world
+    }
+}
+
+impl<C: Inspect> Trial for Scenario<C> {
+    type World = World<C>;
+
+    async fn prepare(&self) -> World<C> {
+        self.world(Paging::Usual).await
+    }
+
+    fn prelude(&self, world: &mut World<C>) {
+        (self.when)(world);
+    }
+
+    fn tap(&self, world: &World<C>) -> Tap {
+        world.rig.cloud.tap().clone()
+    }
+
+    async fn attempt(&self, world: &mut World<C>) -> Result<(), String> {
+        world.pass().await
+    }
+
+    fn interlude(&self, world: &mut World<C>) {
+        (self.meanwhile)(world);
+    }
+
+    async fn restart(&self, world: &mut World<C>) {
+        world.restart().await;
+    }
+
+    fn state(&self, world: &World<C>) -> Result<Facts, Violation> {
+        let state = world.state()?;
+        if let Some((_, furnished)) = self.start.get().filter(|_| self.restores) {
+            Violation::unless_same(2, furnished, &state)?;
+        }
+        Ok(state)
+    }
+}

@@ -1,0 +1,234 @@
+//! The fake account as the fault search sees and disturbs it.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use ipnet::IpNet;
+use tokio::time::Instant;
+
+use super::MockAws;
+use super::account::{Account, LoadBalancer, NODE_GROUP, VPC};
+use super::classic::settings;
+use super::network::TARGET;
+use super::query::Query;
+use crate::cloud::{Balancer, MockCloud};
+use crate::inspect::{Facts, Inspect, Paging, STRANGER, Tampering, cloud_name};
+
+const OFFICE: &str = "198.51.100.0/24";
+
+/// A copy of the account.
+pub struct Saved(Account);
+
+impl MockAws {
+    /// The attributes of the target group behind each listener of a network load balancer.
+    pub fn target_attributes(&self, uid: &str) -> Vec<BTreeMap<String, String>> {
+        let account = &self.wire.state().account;
+        let listeners = account.network.get(&cloud_name(uid)).map(|lb| lb.listeners.values());
+        let group = |listener: &Query| &account.target_groups[&listener.text(TARGET)];
+        listeners.into_iter().flatten().map(|l| group(l).attributes.0.clone()).collect()
+    }
+}
+
+impl Account {
+    fn name_of<'a>(&'a self, id: &'a str) -> &'a str {
+        match self.groups.get(id) {
+            Some(group) => &group.name,
+            None if id.contains(":targetgroup/") => id.split('/').nth(1).unwrap(),
+            None => id,
+        }
+    }
+
+    fn facts(&self) -> Facts {
+        let mut facts = Facts::new();
+        let mut say = |subject: String, id: &str, details: Vec<String>| {
+            let tags = self.tags_of(id).into_iter().map(|(k, v)| format!("tag {k}={v}"));
+            let details = details.into_iter().chain(tags).chain(["exists".into()]);
+            facts.extend(details.map(|detail| format!("{subject}: {detail}")));
+        };
+        for (id, instance) in self.instances.iter().filter(|(_, i)| i.state != "terminated") {
+            let groups = instance.groups.iter().map(|id| format!("in {}", self.name_of(id)));
+            let check = format!("checks sources {}", instance.checks_source);
+            say(format!("instance {id}"), id, groups.chain([check]).collect());
+        }
+        for (id, group) in &self.groups {
+            let rules = group.rules.iter().map(|((protocol, from, to, source), note)| {
+                format!("admits {protocol} {from}-{to} from {} {note:?}", self.name_of(source))
+            });
+            say(format!("group {}", group.name), id, rules.collect());
+        }
+        for (id, table) in &self.routes {
+            let routes = table.iter().map(|(cidr, to)| format!("{cidr} to {to}"));
+            say(format!("route table {id}"), id, routes.collect());
+        }
+        for (name, lb) in self.balancers() {
+            let (kind, id) =
+                if lb.arn.is_empty() { ("classic", name) } else { ("network", &lb.arn) };
+            say(format!("{kind} {name}"), id, self.details(lb));
+        }
+        for (arn, group) in &self.target_groups {
+            let pairs = group.settings.0.iter().chain(&group.attributes.0);
+            let details = pairs.map(|(k, v)| format!("{k}={v}")).chain(group.members.clone());
+            say(format!("target group {}", self.name_of(arn)), arn, details.collect());
+        }
+        facts
+    }
+
+    fn details(&self, lb: &LoadBalancer) -> Vec<String> {
+        let mut details = vec![lb.scheme.clone()];
+        details.extend(lb.subnets.iter().chain(&lb.members).chain(lb.policies.keys()).cloned());
+        details.extend(lb.groups.iter().map(|id| format!("in {}", self.name_of(id))));
+        details.extend(lb.attributes.0.iter().chain(&lb.probe.0).map(|(k, v)| format!("{k}={v}")));
+        for (port, listener) in &lb.listeners {
+            let of_the_call = ["Action", "Version", "Tags", "ListenerArn", "LoadBalancerArn"];
+            let kept = |name: &String| !of_the_call.iter().any(|call| name.starts_with(call));
+            let pairs = listener.0.iter().filter(|(name, _)| kept(name));
+            details.extend(pairs.map(|(k, v)| format!("listener {port} {k}={}", self.name_of(v))));
+        }
+        let bound = lb.listener_policies.iter().chain(&lb.backend_policies);
+        details.extend(bound.map(|(port, names)| format!("port {port} has {names:?}")));
+        details
+    }
+
+    fn make_group(&mut self, name: &str, tags: &[(&str, &str)]) -> String {
+        let q = settings(&[("GroupName", name), ("GroupDescription", name), ("VpcId", VPC)]);
+        let made =
+            self.ec2("CreateSecurityGroup", &q, Instant::now()).ok().expect("the group is new");
+        let id = made["groupId"].as_str().unwrap();
+        self.tag(id, tags);
+        id.into()
+    }
+
+    fn admit(&mut self, group: &str, port: i32, source: &str, note: Option<String>) {
+        let rule = ("tcp".into(), port, port, source.into());
+        self.groups.get_mut(group).unwrap().rules.insert(rule, note);
+    }
+
+    fn make_target_group(&mut self, name: &str) -> String {
+        let q = settings(&[("Name", name), ("Port", "29000"), ("Protocol", "TCP"), ("VpcId", VPC)]);
+        let made = self
+            .elbv2("CreateTargetGroup", &q, Instant::now())
+            .ok()
+            .expect("the target group is valid");
+        made["TargetGroups"][0]["TargetGroupArn"].as_str().unwrap().into()
+    }
+
+    /// The groups whose rules say who the clients of the load balancer are.
+    fn firewalls(lb: &LoadBalancer) -> Vec<String> {
+        if lb.groups.is_empty() { vec![NODE_GROUP.into()] } else { lb.groups.clone() }
+    }
+
+    fn tamper(&mut self, name: &str, tampering: Tampering) -> Option<()> {
+        let lb = self.classic.get_mut(name).or(self.network.get_mut(name));
+        match tampering {
+            Tampering::DropListeners => lb?.listeners.clear(),
+            Tampering::DropMembers => {
+                let lb = lb?;
+                lb.members.clear();
+                for arn in lb.listeners.values().filter_map(|listener| listener.get(TARGET)) {
+                    self.target_groups.get_mut(arn)?.members.clear();
+                }
+            }
+            Tampering::Close | Tampering::Open => {
+                for id in Self::firewalls(lb?) {
+                    let rules = &mut self.groups.get_mut(&id)?.rules;
+                    let client = format!("kubernetes.io/rule/nlb/client={name}");
+                    let mut found = rules.clone();
+                    found.retain(|rule, note| {
+                        rule.0 == "tcp" && (id != NODE_GROUP || note.as_ref() == Some(&client))
+                    });
+                    for (mut rule, note) in found {
+                        rules.remove(&rule);
+                        rule.3 = "0.0.0.0/0".into();
+                        rules.extend((tampering == Tampering::Open).then_some((rule, note)));
+                    }
+                }
+            }
+            Tampering::Litter => drop(self.make_target_group(name)),
+            Tampering::HarmStranger => {
+                self.groups.get_mut(NODE_GROUP)?.rules.retain(|rule, _| rule.3 != OFFICE)
+            }
+            Tampering::DropRoutes => {
+                self.routes.get_mut("rtb-private")?.retain(|cidr, _| !cidr.starts_with("10.244."))
+            }
+        }
+        Some(())
+    }
+}
+
+impl Inspect for MockAws {
+    type Saved = Saved;
+
+    fn save(&self) -> Saved {
+        Saved(self.wire.state().account.clone())
+    }
+
+    fn restore(&self, saved: &Saved) {
+        self.wire.state().account = saved.0.clone();
+    }
+
+    fn facts(&self) -> Facts {
+        self.wire.state().account.facts()
+    }
+
+    fn fronts(&self, uid: &str) -> Vec<Balancer> {
+        self.balancer(uid).into_iter().collect()
+    }
+
+    fn probe_range(&self) -> Option<IpNet> {
+        "10.0.0.0/16".parse().ok()
+    }
+
+    fn plant(&self) {
+        let machine = self.launch();
+        let instance = super::instance_id(&machine);
+        let account = &mut self.wire.state().account;
+        let tags = [
+            ("kubernetes.io/cluster/staging", "owned"),
+            ("kubernetes.io/service-name", "default/web"),
+        ];
+        account.tags.remove(instance);
+        account.tag(instance, &tags[..1]);
+        let group = account.make_group(&format!("k8s-elb-{STRANGER}"), &tags);
+        account.admit(&group, 80, "0.0.0.0/0", None);
+        let classic = LoadBalancer {
+            scheme: "internet-facing".into(),
+            subnets: vec!["subnet-0000".into()],
+            groups: vec![group.clone()],
+            members: [instance.into()].into(),
+            ..LoadBalancer::default()
+        };
+        account.classic.insert(STRANGER.into(), classic);
+        account.tag(STRANGER, &tags);
+        let target = account.make_target_group("k8s-default-web-5747a9e000");
+        account.tag(&target, &tags);
+        let network = LoadBalancer {
+            arn: target
+                .replace("targetgroup/k8s-default-web-5747a9e000", "loadbalancer/net/theirs"),
+            scheme: "internal".into(),
+            subnets: vec!["subnet-0000".into()],
+            listeners: [(80, settings(&[("Protocol", "TCP"), (TARGET, &target)]))].into(),
+            ..LoadBalancer::default()
+        };
+        account.network.insert("theirs".into(), network);
+        account.make_target_group("k8s-default-webshop-5747a9e000");
+
+        account.admit(NODE_GROUP, 22, OFFICE, None);
+        let client = Some(format!("kubernetes.io/rule/nlb/client={STRANGER}"));
+        account.admit(NODE_GROUP, 29000, "0.0.0.0/0", client);
+        let nodes = &mut account.groups.get_mut(NODE_GROUP).unwrap().rules;
+        nodes.insert(("-1".into(), -1, -1, group), None);
+        let mtu = Some("kubernetes.io/rule/nlb/mtu".into());
+        nodes.insert(("icmp".into(), 3, 4, "0.0.0.0/0".into()), mtu);
+        let table = account.routes.get_mut("rtb-private").unwrap();
+        table.extend(["10.245.0.0/24", "10.240.0.0/12"].map(|to| (to.into(), instance.into())));
+    }
+
+    fn tamper(&self, uid: &str, tampering: Tampering) {
+        self.wire.state().account.tamper(&cloud_name(uid), tampering);
+    }
+
+    fn set_reads(&self, lag: Duration, paging: Paging) {
+        self.set_lag(lag);
+        self.set_page_size(paging.size(1000));
+    }
+}

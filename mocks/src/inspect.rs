@@ -1,0 +1,93 @@
+//! What the fault search asks of a fake: its whole state, and edits behind the product's back.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use ipnet::IpNet;
+
+use crate::cloud::{Balancer, MockCloud};
+
+/// One line, `<resource>: <detail>`, for each thing that a cloud holds. Server-made IDs and
+/// addresses are replaced by names, and etags and the priorities of our rules are left out.
+pub type Facts = BTreeSet<String>;
+
+/// How listings are cut into pages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Paging {
+    /// As the cloud usually does.
+    #[default]
+    Usual,
+    /// One item a page.
+    Single,
+    /// One item a page, after a first page that is empty.
+    EmptyFirst,
+}
+
+impl Paging {
+    /// The page size that a fake is given.
+    pub(crate) fn size(self, usual: usize) -> usize {
+        match self {
+            Self::Usual => usual,
+            Self::Single => 1,
+            Self::EmptyFirst => 0,
+        }
+    }
+}
+
+/// An edit of a Service's resources by somebody else. It does nothing if they do not exist.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tampering {
+    /// Its listeners are deleted.
+    DropListeners,
+    /// Its backends are taken out.
+    DropMembers,
+    /// The firewall rules that admit its clients are deleted.
+    Close,
+    /// Those rules are opened to the internet.
+    Open,
+    /// A resource is made in its name that no provider looks for.
+    Litter,
+    /// A firewall rule of [`Inspect::plant`] is deleted.
+    HarmStranger,
+    /// The routes to the cluster's machines are deleted.
+    DropRoutes,
+}
+
+/// A fake cloud that can be searched.
+pub trait Inspect: MockCloud {
+    /// Its resources at one moment.
+    type Saved;
+
+    /// Copies the resources. No operation may be running.
+    fn save(&self) -> Self::Saved;
+
+    /// Replaces the resources by a copy.
+    fn restore(&self, saved: &Self::Saved);
+
+    /// All that it holds.
+    fn facts(&self) -> Facts;
+
+    /// The Service with this UID at each of its addresses.
+    fn fronts(&self, uid: &str) -> Vec<Balancer>;
+
+    /// The range from which load balancers probe, if the firewalls have to name it.
+    fn probe_range(&self) -> Option<IpNet>;
+
+    /// Adds what users and another cluster own, as close to ours as it gets. That cluster has a
+    /// Service `default/web` too.
+    fn plant(&self);
+
+    /// Makes an outside edit that concerns the Service with this UID.
+    fn tamper(&self, uid: &str, tampering: Tampering);
+
+    /// Makes the reads that lag in this cloud do so, and cuts listings into pages.
+    fn set_reads(&self, lag: Duration, paging: Paging);
+}
+
+/// The start of the names that the resources of the Service with this UID have.
+pub(crate) fn cloud_name(uid: &str) -> String {
+    format!("a{}", uid.replace('-', "")).chars().take(32).collect()
+}
+
+/// That of the other cluster's Service.
+pub(crate) const STRANGER: &str = "a5747a9e0000400080005747a9e00000";

@@ -1,0 +1,157 @@
+//! The fault search, on classic load balancers and on network ones with and without groups.
+
+use cloud_api::{Impact, Service};
+use cloud_conformance::search::scenarios::{deletion, edit};
+use cloud_conformance::search::{Scenario, Target, histories};
+use cloud_conformance::{sabotage, search};
+use cloud_mocks::aws::MockAws;
+use cloud_mocks::cloud::MockCloud;
+
+use crate::scene::{annotated, configure, web};
+
+const CERTIFICATE: (&str, &str) = ("ssl-cert", "arn:aws:acm:us-east-1:123456789012:certificate/1");
+
+fn annotate(service: &mut Service, pair: (&str, &str)) {
+    *service = annotated(service.clone(), &[pair]);
+}
+
+/// A classic listener cannot be changed, only deleted and made again.
+fn replaces_a_listener(old: &Service, new: &Service) -> Impact {
+    let moved = old.ports.iter().any(|old| {
+        new.ports.iter().any(|new| new.port == old.port && new.node_port != old.node_port)
+    });
+    let secure = |service: &Service| service.annotations.keys().any(|k| k.ends_with(CERTIFICATE.0));
+    if moved || secure(old) != secure(new) { Impact::InterruptsTraffic } else { Impact::None }
+}
+
+fn classic() -> Target<MockAws> {
+    let (launch, impact) = (MockAws::launch, replaces_a_listener);
+    Target { rig: || Box::pin(crate::rig()), launch, dress: |_| {}, impact }
+}
+
+fn network() -> Target<MockAws> {
+    let dress = |service: &mut Service| annotate(service, ("type", "nlb"));
+    Target { dress, impact: |_, _| Impact::None, ..classic() }
+}
+
+fn network_with_groups() -> Target<MockAws> {
+    async fn rig() -> cloud_conformance::Rig<MockAws> {
+        let mut rig = crate::rig().await;
+        configure(&mut rig, "NLBSecurityGroupMode = Managed").await;
+        rig
+    }
+    Target { rig: || Box::pin(rig()), ..network() }
+}
+
+/// `web` is classic, and the others are network load balancers.
+fn flavour(service: &mut Service, bits: u8) {
+    let kind = if service.name == "web" { "" } else { "nlb" };
+    annotate(service, ("type", kind));
+    annotate(service, ("cross-zone-load-balancing-enabled", &(bits & 1 == 1).to_string()));
+    service.ports[0].node_port = service.ports[0].node_port.map(|port| port - u16::from(bits & 2));
+}
+
+fn mixed(target: Target<MockAws>) -> Target<MockAws> {
+    let impact = |old: &Service, new: &Service| match &old.name[..] {
+        "web" => replaces_a_listener(old, new),
+        _ => Impact::None,
+    };
+    Target { dress: |_| {}, impact, ..target }
+}
+
+#[test]
+fn random_histories_break_no_invariant() {
+    histories(mixed(network()), flavour, 20);
+}
+
+#[test]
+fn random_histories_with_managed_groups_break_no_invariant() {
+    histories(mixed(network_with_groups()), flavour, 12);
+}
+
+mod harness {
+    super::sabotage!(super::classic);
+}
+
+mod classic {
+    use super::*;
+
+    search!(scenarios on classic:
+        creating changing_ports_and_sources changing_the_node_port changing_the_traffic_policy
+        undoing_a_half_made_change replacing_every_node deleting deleting_in_mid_create
+        syncing_from_an_empty_node_cache adding_and_deleting_routes tagging_instances
+        untagging_instances looking_up_instances_that_have_just_started
+    );
+
+    #[test]
+    fn adding_tls_the_proxy_protocol_attributes_and_tags() {
+        let new = web(&[
+            CERTIFICATE,
+            ("ssl-negotiation-policy", "ELBSecurityPolicy-TLS-1-2-2017-01"),
+            ("proxy-protocol", "*"),
+            ("connection-idle-timeout", "120"),
+            ("additional-resource-tags", "team=web"),
+        ]);
+        edit(classic(), web(&[]), new).alone().search();
+    }
+
+    #[test]
+    fn deleting_after_the_type_annotation_changed() {
+        let changed = deletion(classic(), web(&[])).alone().when(|w| {
+            w.put(web(&[("type", "nlb")]));
+            w.delete("web");
+        });
+        changed.search();
+    }
+
+    #[test]
+    fn attaching_a_users_group_and_deleting() {
+        let moved = deletion(classic(), web(&[])).alone().beside(|cloud| {
+            cloud.add_group("sg-mine", &[]);
+        });
+        let moved = moved.when(|w| {
+            w.put(web(&[("extra-security-groups", "sg-mine")]));
+        });
+        moved.meanwhile(|w| w.delete("web")).search();
+    }
+}
+
+mod network {
+    use super::*;
+
+    search!(scenarios on network:
+        creating changing_ports_and_sources changing_the_traffic_policy undoing_a_half_made_change
+        replacing_every_node deleting deleting_in_mid_create syncing_from_an_empty_node_cache
+    );
+
+    #[test]
+    fn deleting_after_the_type_annotation_was_removed() {
+        let changed = deletion(network(), web(&[])).alone().when(|w| {
+            w.put_as_it_is(web(&[]));
+            w.delete("web");
+        });
+        changed.search();
+    }
+
+    #[test]
+    fn replacing_a_target_group_keeps_its_attributes() {
+        let proxied = web(&[("target-group-attributes", "proxy_protocol_v2.enabled=true")]);
+        let scenario = Scenario::on(network()).alone().given(move |w| w.put(proxied.clone()));
+        let scenario = scenario.when(|w| {
+            let mut moved = web(&[]);
+            moved.ports[0].node_port = Some(32767);
+            let uid = moved.uid.clone();
+            w.require("the listener sends the PROXY header", move |cloud| {
+                cloud.target_attributes(uid.as_str())[0]["proxy_protocol_v2.enabled"] == "true"
+            });
+            w.put(moved);
+        });
+        scenario.search();
+    }
+}
+
+mod network_with_groups {
+    super::search!(scenarios on super::network_with_groups:
+        creating changing_sources changing_the_node_port deleting_the_last deleting_in_mid_create
+    );
+}

@@ -1,0 +1,216 @@
+//! The fault search, on pools of interfaces, of addresses and of scale set instances.
+
+use cloud_api::{Affinity, Impact, IpFamily, Service};
+use cloud_conformance::search::scenarios::{deletion, deletion_in_mid_create, edit, web};
+use cloud_conformance::search::{Scenario, Target, World, histories};
+use cloud_conformance::{sabotage, search};
+use cloud_mocks::azure::{Kind, MockAzure};
+use cloud_mocks::cloud::MockCloud;
+use serde_json::json;
+
+use crate::{DENY, INTERNAL, LINK, NO_FLOATING_IP, annotated, plain, rig, rig_with};
+
+const MINE: (&str, &str) = ("azure-pip-name", "mine");
+
+fn moves(old: &Service, new: &Service) -> Impact {
+    let place = |service: &Service| {
+        let get = |name| service.annotations.get(&format!("service.beta.kubernetes.io/{name}"));
+        [INTERNAL.0, MINE.0].map(|name| get(name).cloned())
+    };
+    let stays = place(old) == place(new) && old.ip_families.len() <= new.ip_families.len();
+    if stays { Impact::None } else { Impact::ChangesAddress }
+}
+
+fn interfaces() -> Target<MockAzure> {
+    Target { rig: || Box::pin(rig()), launch: MockAzure::launch, dress: |_| {}, impact: moves }
+}
+
+fn addresses() -> Target<MockAzure> {
+    let rig =
+        || Box::pin(rig_with(json!({ "loadBalancerBackendPoolConfigurationType": "nodeIP" }))) as _;
+    Target { rig, ..interfaces() }
+}
+
+fn scale_sets() -> Target<MockAzure> {
+    Target { launch: |cloud| cloud.launch_as(Kind::Uniform), ..interfaces() }
+}
+
+/// An internal Service that only one range may reach.
+fn guarded(more: &[(&str, &str)]) -> Service {
+    let mut guarded = annotated("web", &[80], &[&[INTERNAL, DENY], more].concat());
+    guarded.source_ranges = vec!["10.9.0.0/16".into()];
+    guarded
+}
+
+fn dual_stack() -> Service {
+    let mut web = plain("web");
+    web.ip_families.push(IpFamily::V6);
+    web
+}
+
+fn flavour(service: &mut Service, bits: u8) {
+    let internal = bits & 1 == 1;
+    let guarded = internal && !service.source_ranges.is_empty();
+    // Without floating IP, a deny rule names the Nodes, and so cuts off every Service on them.
+    let settings =
+        [(internal, INTERNAL), (guarded, DENY), (bits & 6 == 6 && !guarded, NO_FLOATING_IP)];
+    let chosen =
+        Vec::from_iter(settings.into_iter().filter_map(|(on, setting)| on.then_some(setting)));
+    service.annotations = annotated("", &[], &chosen).annotations;
+    service.affinity = if bits & 8 == 0 { Affinity::None } else { Affinity::ClientIp };
+}
+
+#[test]
+fn random_histories_on_interfaces_break_no_invariant() {
+    histories(interfaces(), flavour, 24);
+}
+
+#[test]
+fn random_histories_on_addresses_break_no_invariant() {
+    histories(addresses(), flavour, 24);
+}
+
+#[test]
+fn random_histories_on_scale_sets_break_no_invariant() {
+    histories(scale_sets(), flavour, 16);
+}
+
+mod harness {
+    super::sabotage!(super::interfaces);
+}
+
+mod interfaces {
+    use super::*;
+
+    search!(scenarios on interfaces:
+        creating creating_the_first_two_at_once changing_ports_and_sources changing_sources
+        changing_the_node_port changing_the_traffic_policy undoing_a_half_made_change
+        replacing_every_node deleting deleting_the_last deleting_in_mid_create
+        syncing_from_an_empty_node_cache adding_and_deleting_routes tagging_instances
+        untagging_instances looking_up_instances_that_have_just_started
+    );
+}
+
+mod scale_sets {
+    super::search!(scenarios on super::scale_sets:
+        replacing_every_node deleting_the_last deleting_in_mid_create tagging_instances
+        looking_up_instances_that_have_just_started
+    );
+}
+
+mod addresses {
+    use super::*;
+
+    search!(scenarios on addresses:
+        creating_the_first_two_at_once replacing_every_node deleting_the_last
+        syncing_from_an_empty_node_cache
+    );
+
+    #[test]
+    fn changing_session_affinity() {
+        let mut sticky = plain("web");
+        sticky.affinity = Affinity::ClientIp;
+        edit(addresses(), plain("web"), sticky).search();
+    }
+
+    #[test]
+    fn moving_from_public_to_internal() {
+        edit(addresses(), plain("web"), guarded(&[])).search();
+    }
+
+    #[test]
+    fn moving_from_internal_to_public() {
+        edit(addresses(), guarded(&[]), web(&[80], &["10.9.0.0/16"])).search();
+    }
+
+    #[test]
+    fn deleting_an_internal_service_in_mid_create() {
+        deletion_in_mid_create(addresses(), guarded(&[])).search();
+    }
+
+    #[test]
+    fn turning_floating_ip_off() {
+        edit(addresses(), plain("web"), annotated("web", &[80], &[NO_FLOATING_IP])).search();
+    }
+
+    #[test]
+    fn replacing_every_node_without_floating_ip() {
+        let given = Scenario::on(addresses()).alone().given(|w| w.put(guarded(&[NO_FLOATING_IP])));
+        given.when(World::replace_nodes).search();
+    }
+
+    #[test]
+    fn moving_to_a_users_ip() {
+        let scenario = edit(addresses(), plain("web"), annotated("web", &[80], &[MINE]));
+        scenario.beside(|cloud| drop(cloud.public_ip(MINE.1, json!({})))).search();
+    }
+
+    #[test]
+    fn deleting_from_a_users_ip() {
+        let scenario = deletion(addresses(), annotated("web", &[80], &[MINE]));
+        scenario.beside(|cloud| drop(cloud.public_ip(MINE.1, json!({})))).search();
+    }
+
+    fn join_web(world: &mut World<MockAzure>) {
+        let mut api = annotated("api", &[443], &[]);
+        api.load_balancer_ip = Some(world.rig.balancer(&plain("web")).address);
+        world.put(api);
+    }
+
+    fn shared() -> Scenario<MockAzure> {
+        Scenario::on(addresses()).given(|w| w.put(plain("web")))
+    }
+
+    #[test]
+    fn joining_a_shared_ip() {
+        shared().when(join_web).search();
+    }
+
+    #[test]
+    fn deleting_the_first_service_of_a_shared_ip() {
+        shared().given(join_web).when(|w| w.delete("web")).search();
+    }
+
+    #[test]
+    fn deleting_both_services_of_a_shared_ip() {
+        let both =
+            shared().given(join_web).when(|w| ["web", "api"].iter().for_each(|s| w.delete(s)));
+        both.leaving_nothing().search();
+    }
+
+    #[test]
+    fn adding_a_private_link() {
+        edit(addresses(), guarded(&[]), guarded(&[LINK])).alone().search();
+    }
+
+    #[test]
+    fn deleting_a_private_link_in_mid_create() {
+        let scenario = deletion_in_mid_create(addresses(), guarded(&[LINK])).alone();
+        let open_subnet = |cloud: &MockAzure| {
+            cloud.edit("virtualNetworks/vnet", |network| {
+                let subnet = &mut network["properties"]["subnets"][0]["properties"];
+                subnet["privateLinkServiceNetworkPolicies"] = "Disabled".into();
+            });
+        };
+        scenario.beside(open_subnet).search();
+    }
+}
+
+mod dual_stack {
+    use super::*;
+
+    #[test]
+    fn gaining_a_family() {
+        edit(interfaces(), plain("web"), dual_stack()).alone().search();
+    }
+
+    #[test]
+    fn losing_a_family() {
+        edit(interfaces(), dual_stack(), plain("web")).alone().search();
+    }
+
+    #[test]
+    fn deleting_in_mid_create() {
+        deletion_in_mid_create(addresses(), dual_stack()).alone().search();
+    }
+}
