@@ -90,7 +90,9 @@ impl controller_server::Controller for Service {
         let create = async move {
             let disk = disks.create(&request).await?;
             if let (Some(cluster), Some((name, secrets))) = (cluster, &disk.secret) {
-                cluster.store(name, secrets).await?;
+                // The volume exists, and the provisioner would forget it after a final error.
+                let stored = cluster.store(name, secrets).await;
+                stored.map_err(|error| cloud_api::Error::transient(error.to_string()))?;
             }
             let volume = proto::Volume {
                 capacity_bytes: bytes(disk.gib),

@@ -97,6 +97,10 @@ async fn serve(flags: &CsiFlags, factory: &dyn ProviderFactory, calls: &Calls) -
             options.node = cluster.own_node().await.unwrap_or(options.node);
         }
         let host = driver.host(&setup, &options).await?;
+        if cluster.is_some() && options.node.provider_id.is_none() {
+            // The Node is read once, so only a restart helps a host that has to wait for it.
+            host.describe().await?;
+        }
         let limit = flags.volume_attach_limit.try_into().ok();
         node =
             Some(NodeServer::new(node::Service::new(host, &info, limit, cluster, calls.clone())));

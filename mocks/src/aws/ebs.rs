@@ -50,6 +50,7 @@ impl Volume {
         });
         let status = match self.attachments.len() {
             _ if now < self.ready => "creating",
+            _ if s.text("KmsKeyId").contains("failing") => "error",
             0 => "available",
             _ => "in-use",
         };

@@ -1,6 +1,6 @@
 //! Creates a volume exactly once, however often and with whatever parameters it is retried.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use aws_sdk_ec2::types::{ResourceType, TagSpecification, Volume, VolumeState, VolumeType};
 use cloud_api::{Content, Disk, DiskRequest, Error, ErrorKind, Parameters, Result, Values};
@@ -156,20 +156,25 @@ async fn source(ebs: &Ebs, request: &DiskRequest) -> Result<(Option<u64>, Place)
 /// A token is spent once its volume is deleted, and refused if a retry changed the parameters.
 /// Only the name tag tells the two apart, so it is searched before the next token is used.
 async fn order_once(ebs: &Ebs, name: &str, order: &Order<'_>) -> Result<Volume> {
-    for round in 1..=TOKENS {
-        let seed = if round == 1 { name.to_owned() } else { format!("{name}-{round}") };
+    for round in 1..=TOKENS + 1 {
+        let seed = match round {
+            1 => name.to_owned(),
+            2..=TOKENS => format!("{name}-{round}"),
+            // Retries with a bad key spend all the others, and a mended key must still work.
+            _ => format!("{name}-at-{}", UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() / 60),
+        };
         let sent = send(ebs, order, &hex::encode(Sha256::digest(seed))).await;
         match sent.tolerate("IdempotentParameterMismatch")? {
             Some(volume) if !super::look_up::is_gone(&volume) => return Ok(volume),
-            Some(_) => {}
-            None => sleep(READ_LAG).await,
+            Some(_) if round < TOKENS => {}
+            _ => sleep(READ_LAG).await,
         }
         if let Some(volume) = ebs.named(name).await? {
             return Ok(volume);
         }
     }
     let hint = order.key.map(|key| format!("; check the KMS key {key}")).unwrap_or_default();
-    Err(Error::unready(format!("{TOKENS} volumes of this name have come and gone{hint}")))
+    Err(Error::unready(format!("many volumes of this name have come and gone{hint}")))
 }
 
 async fn send(ebs: &Ebs, order: &Order<'_>, token: &str) -> Result<Volume> {
@@ -254,7 +259,11 @@ async fn await_available(
     loop {
         let why = match volume.state() {
             Some(VolumeState::Available | VolumeState::InUse) => return Ok(volume),
-            Some(VolumeState::Error) => "failed",
+            // Its id was never handed out, so nobody else would delete it.
+            Some(VolumeState::Error) => {
+                ebs.ec2.call("DeleteVolume", |c| c.delete_volume().volume_id(&id).send()).await?;
+                "failed"
+            }
             _ if seen.elapsed() > VANISHED => "vanished",
             _ if started.elapsed() > DEADLINE => {
                 return Err(Error::transient(format!("{id} is still being created")));

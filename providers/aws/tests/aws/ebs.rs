@@ -141,6 +141,22 @@ async fn an_unusable_key_is_named_and_its_spent_token_blocks_no_retry() {
 }
 
 #[tokio::test]
+async fn a_volume_that_fails_is_deleted_and_any_number_of_them_blocks_no_retry() {
+    let rig = rig().await;
+    let disks = connect(&rig).await;
+
+    for _ in 0..20 {
+        let doomed = of_class("pvc-1", 1, &[("kmsKeyId", "alias/failing")]);
+        let error = disks.create(&doomed).await.unwrap_err();
+        assert!(error.to_string().contains("failed after EC2 had accepted it"), "{error}");
+        assert_eq!(rig.cloud.disks().len(), 0);
+    }
+
+    disks.create(&of_class("pvc-1", 1, &[("kmsKeyId", "alias/good")])).await.unwrap();
+    assert_eq!(rig.cloud.disks().len(), 1);
+}
+
+#[tokio::test]
 async fn a_hundred_creates_at_once_make_at_most_twenty_describe_calls() {
     let rig = rig().await;
     rig.cloud.tap().set_latency(Duration::from_millis(50));

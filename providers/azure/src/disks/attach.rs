@@ -123,9 +123,27 @@ pub(super) async fn attach(disks: &ManagedDisks, attachment: &Attachment) -> Res
 }
 
 pub(super) async fn detach(disks: &ManagedDisks, id: &str, node: &str) -> Result<()> {
-    let machine = if is_id(DISKS, id) { machine_of(disks, node).await? } else { None };
+    if !is_id(DISKS, id) {
+        return Ok(());
+    }
+    let machine = match machine_of(disks, node).await? {
+        None => holder_named(disks, id, node).await?,
+        found => found,
+    };
     let Some(machine) = machine else { return Ok(()) };
     fulfil(disks, &machine, id, Wish::Detach, Duration::ZERO).await.map(drop)
+}
+
+/// A node's name does not lead to a machine in another resource group, but its disk does.
+async fn holder_named(disks: &ManagedDisks, id: &str, node: &str) -> Result<Option<MachineId>> {
+    let disk = disks.read(DISKS, id).await?.unwrap_or_default();
+    for holder in Vec::from_iter(holders(&disk).filter_map(MachineId::parse)) {
+        let machine = disks.cloud.arm.get(holder.as_str()).await?.unwrap_or_default();
+        if machine.is("name", node) || machine.is("properties/osProfile/computerName", node) {
+            return Ok(Some(holder));
+        }
+    }
+    Ok(None)
 }
 
 /// Takes a disk off the machine that it was left on, but only if that is a node of this cluster

@@ -96,6 +96,12 @@ pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Resul
     }
 
     let resource = put_once(disks, &id, present, body).await?;
+    // `diskName` can give two claims one name, and deleting either would destroy the other's data.
+    let holder = crate::resource_tags::get(&resource, "kubernetes.io-created-for-pv-name");
+    if let Some(other) = holder.filter(|&other| other != request.name) {
+        let message = format!("the disk of this name belongs to the volume {other}");
+        return Err(Error::new(ErrorKind::AlreadyExists, message));
+    }
     let mut disk = describe(&id, &resource);
     if !request.size.admits(disk.gib)
         || !resource.is(SOURCE, source_id)
@@ -110,7 +116,8 @@ pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Resul
     Ok(disk)
 }
 
-/// The number of the disk's zone; none for a disk outside all zones. A clone stays with its source.
+/// The number of the disk's zone; none for a disk outside all zones. A clone stays with its source,
+/// unless that is in every zone.
 fn zone(request: &DiskRequest, location: &str, original: Option<&Value>) -> Result<Option<String>> {
     let named =
         request.places.iter().filter_map(|place| place.get(ZONE).or(place.get(KUBERNETES_ZONE)));
@@ -120,6 +127,7 @@ fn zone(request: &DiskRequest, location: &str, original: Option<&Value>) -> Resu
         None => Some(None),
     };
     let (anywhere, mut allowed) = (named.clone().next().is_none(), named.filter_map(number));
+    let original = original.filter(|disk| !disk.text("sku/name").ends_with("ZRS"));
     let chosen = match original.map(|disk| disk.texts("zones").next().map(str::to_owned)) {
         Some(zone) => {
             (anywhere || zone.is_none() || allowed.any(|allowed| allowed == zone)).then_some(zone)

@@ -112,6 +112,54 @@ async fn a_name_that_azure_would_refuse_leaks_no_disk_on_retry() {
 }
 
 #[tokio::test]
+async fn two_claims_never_get_one_disk() {
+    let rig = rig().await;
+    let (disks, machine) = (connect(&rig).await, rig.cloud.launch());
+    let create = async |name| {
+        let mut wanted = request(name, 1, &machine);
+        wanted.parameters = values(&[("diskName", "data"), ("csi.storage.k8s.io/pv/name", name)]);
+        disks.create(&wanted).await
+    };
+
+    assert_eq!(create("pvc-1").await.unwrap().id, create("pvc-1").await.unwrap().id);
+    assert_eq!(kind(create("pvc-2").await), ErrorKind::AlreadyExists);
+}
+
+#[tokio::test]
+async fn a_local_clone_of_a_zone_redundant_disk_goes_to_the_zone_that_is_asked_for() {
+    let rig = rig().await;
+    let (disks, machine) = (connect(&rig).await, rig.cloud.launch());
+    let (mut original, mut clone) = (request("pvc-1", 1, &machine), request("pvc-2", 1, &machine));
+    original.parameters = values(&[("skuName", "Premium_ZRS")]);
+    clone.content = cloud_api::Content::Cloned(disks.create(&original).await.unwrap().id);
+
+    let places = disks.create(&clone).await.unwrap().places;
+
+    assert_eq!(places, [values(&[("topology.disk.csi.azure.com/zone", "westeurope-1")])]);
+}
+
+#[tokio::test]
+async fn a_disk_is_detached_from_a_machine_in_another_resource_group() {
+    let rig = rig().await;
+    let (disks, machine) = (connect(&rig).await, rig.cloud.launch_as(Kind::Plain));
+    let disk = disks.create(&request("pvc-1", 1, &machine)).await.unwrap().id;
+    let here = machine.provider_id.trim_start_matches("azure://");
+    let mut moved = rig.cloud.get(here);
+    let (before, after) = here.split_once("/providers/").unwrap();
+    let there = format!("{before}-other/providers/{after}");
+    rig.cloud.terminate(&machine);
+    moved["properties"]["storageProfile"]["dataDisks"] =
+        json!([{"lun": 0, "createOption": "Attach", "managedDisk": {"id": disk}}]);
+    rig.cloud.put(&there, moved);
+    let attached = || rig.cloud.get(&there)["properties"]["storageProfile"]["dataDisks"].clone();
+
+    disks.detach(&disk, "another-node").await.unwrap();
+    assert_ne!(attached(), json!([]));
+    disks.detach(&disk, &machine.node_name).await.unwrap();
+    assert_eq!(attached(), json!([]));
+}
+
+#[tokio::test]
 async fn attachments_to_one_machine_of_any_kind_are_merged_into_one_write() {
     for kind in [Kind::Plain, Kind::Uniform, Kind::Flexible] {
         let rig = rig().await;
