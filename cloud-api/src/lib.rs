@@ -21,6 +21,7 @@ mod disk_host;
 mod disks;
 mod error;
 mod fence;
+mod inspection;
 mod instance_tags;
 mod instances;
 mod load_balancers;
@@ -44,6 +45,7 @@ pub use disks::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
+pub use inspection::{Finding, Inspector, Orphan, Severity, Survey};
 pub use instance_tags::{InstanceTags, Tags};
 pub use instances::{Instance, Instances, Lookup, Purpose};
 pub use load_balancers::{Batch, LoadBalancers, Report, Scope, State};

@@ -101,4 +101,9 @@ impl Report {
     pub fn unlisted(uid: &Uid) -> Self {
         Self::new(Err(Error::transient(format!("no Service with UID {uid} is listed"))))
     }
+
+    /// The report on a Service that was paused while it waited for its turn.
+    pub fn paused() -> Self {
+        Self::new(Ok(State::Pending(Duration::from_secs(1))))
+    }
 }

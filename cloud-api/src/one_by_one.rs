@@ -46,6 +46,9 @@ impl<T: SimpleLoadBalancers> OneByOne<T> {
         let Some(service) = cluster.services.get(uid) else {
             return Report::unlisted(uid);
         };
+        if service.paused {
+            return Report::paused();
+        }
         Report::new(match (batch.mode, service.want) {
             (Mode::DryRun, _) => Err(Error::invalid("this cloud provider has no dry run")),
             (Mode::Apply, Want::Absent) => self.0.delete(service).await.map(|()| State::Gone),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Error, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes, Setting,
-    Setup, StorageDriver,
+    Error, Inspector, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes,
+    Setting, Setup, StorageDriver,
 };
 
 /// A connected cloud. Each capability is optional; a controller whose capability is missing does
@@ -24,6 +24,11 @@ pub trait CloudProvider: Send + Sync {
 
     /// Tags on those machines.
     fn instance_tags(&self) -> Option<Arc<dyn InstanceTags>> {
+        None
+    }
+
+    /// The checks behind the `doctor` and `orphans` commands.
+    fn inspector(&self) -> Option<Arc<dyn Inspector>> {
         None
     }
 

@@ -31,6 +31,11 @@ impl Uid {
     pub fn cloud_name(&self) -> String {
         "a".chars().chain(self.0.chars().filter(|&c| c != '-')).take(32).collect()
     }
+
+    /// Whether `name` has the form of a [cloud name](Self::cloud_name).
+    pub fn is_cloud_name(name: &str) -> bool {
+        name.len() == 32 && name.starts_with('a') && name.bytes().all(|b| b.is_ascii_hexdigit())
+    }
 }
 
 impl fmt::Display for Uid {
@@ -171,6 +176,9 @@ pub struct Service {
     pub name: String,
     /// Whether it should have a load balancer.
     pub want: Want,
+    /// Whether the user has stopped all writes for it. A provider that finds this set when the
+    /// Service's turn comes answers [`crate::Report::paused`].
+    pub paused: bool,
     /// Its annotations, as the user typed them. Read them through [`crate::Annotations`].
     pub annotations: BTreeMap<String, String>,
     /// Its ports, in order.
@@ -197,6 +205,7 @@ impl Service {
             namespace: namespace.into(),
             name: name.into(),
             want: Want::Present,
+            paused: false,
             annotations: BTreeMap::new(),
             ports: Vec::new(),
             affinity: Affinity::None,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::{DiskHost, Disks, Node, Result, Setting, Setup, Tags};
+use crate::{DiskHost, Disks, Node, Parameters, Result, Setting, Setup, Tags, Values};
 
 /// One value of `--driver`. Its halves connect apart, since a node often has no credentials and
 /// a controller no metadata service.
@@ -13,6 +13,15 @@ use crate::{DiskHost, Disks, Node, Result, Setting, Setup, Tags};
 pub trait StorageDriver: Send + Sync {
     /// What it is called and what it can do.
     fn info(&self) -> DriverInfo;
+
+    /// Refuses a StorageClass as [`Disks::create`] would, as far as that takes no call.
+    ///
+    /// # Errors
+    ///
+    /// For the first parameter that is refused.
+    fn check(&self, parameters: &Values) -> Result<()> {
+        Parameters::strict(parameters, &self.info().parameters).map(drop)
+    }
 
     /// Connects the controller's half. It writes nothing to the cloud.
     async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>>;

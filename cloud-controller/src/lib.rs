@@ -26,6 +26,7 @@ mod queue;
 mod rate_limit;
 mod reference;
 mod serving;
+mod tools;
 
 pub use cloud_api;
 pub use program::{Program, cancel_on_signal};

@@ -82,6 +82,10 @@ pub(crate) async fn run(
 ) -> Result<()> {
     logging::start(&flags.log);
     flags.legacy.log();
+    if flags.dry_run {
+        let follow = crate::tools::plan::follow(flags, &*factory);
+        return shutdown.run_until_cancelled(follow).await.unwrap_or(Ok(()));
+    }
     let term = flags.election.leader_elect.then(Term::default);
     let Some(started) = shutdown.run_until_cancelled(start(flags, factory, term.as_ref())).await
     else {

@@ -1,6 +1,7 @@
 //! The program as a whole: its providers, its commands and its exit status.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::{self, Command};
+use crate::tools::{doctor, orphans, plan};
 use crate::{csi, manager, node_manager, reference};
 
 /// cloud-controller with a set of providers to choose from.
@@ -76,6 +78,28 @@ impl Program {
                 let factory = self.choose(flags.cloud.cloud_provider.as_deref())?;
                 csi::run(&flags, factory, shutdown).await?;
             }
+            Command::Plan(flags) => {
+                let factory = self.choose(flags.tool.manager.cloud.cloud_provider.as_deref())?;
+                return interruptible(shutdown, plan::run(&flags, &*factory)).await?;
+            }
+            Command::Doctor(flags) => {
+                let factory = self.choose(flags.tool.manager.cloud.cloud_provider.as_deref())?;
+                return interruptible(shutdown, doctor::run(&flags, &*factory)).await;
+            }
+            Command::Orphans(flags) => {
+                let factory = self.choose(flags.manager.cloud.cloud_provider.as_deref())?;
+                interruptible(shutdown, orphans::run(&flags, &*factory)).await??;
+            }
+            Command::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(
+                    shell,
+                    &mut cli::definition(),
+                    "cloud-controller",
+                    &mut script,
+                );
+                std::io::stdout().write_all(&script)?;
+            }
             Command::Reference { page } => print!("{}", reference::render(page, &self.providers)),
         }
         Ok(ExitCode::SUCCESS)
@@ -92,6 +116,14 @@ impl Program {
             format!("{problem}; the known providers are: {}", known.join(", "))
         })
     }
+}
+
+/// For a command whose exit status is its answer, so that being cut short is a failure.
+async fn interruptible<T>(
+    shutdown: &CancellationToken,
+    work: impl Future<Output = T>,
+) -> Result<T> {
+    shutdown.run_until_cancelled(work).await.context("interrupted")
 }
 
 /// A token that SIGTERM or SIGINT cancels. Call it inside a tokio runtime.

@@ -99,8 +99,9 @@ impl<K: Clone + Eq + Hash> Queue<K> {
         self.failures.forget(key);
     }
 
-    /// Drops the key, whether it is due or backing off.
+    /// Drops the key, whether it is due, backing off or running.
     pub fn remove(&mut self, key: &K) {
+        self.running.remove(key);
         self.due.remove(key);
         self.failures.forget(key);
     }
@@ -113,7 +114,7 @@ impl<K: Clone + Eq + Hash> Queue<K> {
     /// When the next batch of `eligible` keys should go.
     pub fn next_batch(&self, eligible: impl Fn(&K) -> bool) -> Option<Instant> {
         let now = Instant::now();
-        let depth = self.due.values().filter(|&&due| due <= now).count();
+        let depth = self.due.iter().filter(|&(key, &due)| due <= now && eligible(key)).count();
         self.metrics.record(&metrics::QUEUE_DEPTH, &[self.name], depth as f64);
         let first = *self.due.iter().filter(|(key, _)| eligible(key)).map(|(_, due)| due).min()?;
         let gathered = self

@@ -17,12 +17,20 @@ pub(crate) enum Page {
     Storage,
 }
 
-const OWN_ANNOTATIONS: [Setting; 1] = [Setting::new(
-    "cloud-controller/paused",
-    "`true` or `false`",
-    "false",
-    "Stops all writes for the Service, its deletion included. Any value but a false one pauses",
-)];
+const OWN_ANNOTATIONS: [Setting; 2] = [
+    Setting::new(
+        "service.beta.kubernetes.io/load-balancer-source-ranges",
+        "CIDR ranges, with commas",
+        "",
+        "The sources to admit, where `spec.loadBalancerSourceRanges` is empty",
+    ),
+    Setting::new(
+        "cloud-controller/paused",
+        "`true` or `false`",
+        "false",
+        "Stops all writes for the Service, its deletion included. Any value but a false one pauses",
+    ),
+];
 
 pub(crate) fn render(page: Page, providers: &[Arc<dyn ProviderFactory>]) -> String {
     let each = |table: &dyn Fn(Reference) -> String| -> String {

@@ -93,6 +93,24 @@ impl<C: MockCloud> World<C> {
         self.command_with_config(&self.cloud.cloud_config())
     }
 
+    /// Runs a subcommand such as `plan` to its end, as an administrator, with the flags of
+    /// `command` and then `flags`. Gives its exit status, its output and its log.
+    pub async fn tool(
+        &self,
+        name: &str,
+        command: Command,
+        flags: &[&str],
+    ) -> (i32, String, String) {
+        let mut tool = Command::new(&self.binary);
+        tool.env_clear().envs(command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        tool.arg(name).args(command.get_args());
+        tool.arg(format!("--kubeconfig={}", self.cluster.kubeconfig(User::Admin).display()));
+        tool.args(flags);
+        let output = tokio::task::spawn_blocking(move || tool.output()).await.unwrap().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+    }
+
     /// Starts the controller with `flags` after the usual ones.
     pub fn start(&self, flags: &[&str]) -> Process {
         Process::spawn(self.command().args(flags))

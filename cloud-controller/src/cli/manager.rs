@@ -31,6 +31,9 @@ pub(crate) struct ManagerFlags {
     /// Let each controller write as its own service account in kube-system
     #[arg(long, default_value = "false")]
     pub use_service_account_credentials: bool,
+    /// Log what would be changed, continuously, and neither write nor take the Lease
+    #[arg(long, default_value = "false")]
+    pub dry_run: bool,
     /// How often to look for changes made behind our back; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     pub resync_period: Duration,

@@ -8,6 +8,7 @@ mod manager;
 mod node_manager;
 mod selection;
 mod serving;
+mod tools;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -21,6 +22,7 @@ pub(crate) use self::manager::{DriftPolicy, ElectionFlags, ManagerFlags, tags};
 pub(crate) use self::node_manager::{NodeManagerFlags, node_name};
 pub(crate) use self::selection::Controller;
 pub(crate) use self::serving::ServingFlags;
+pub(crate) use self::tools::{DoctorFlags, Output, PlanFlags, ToolFlags};
 use crate::reference::Page;
 
 /// Gives Services their load balancers and Nodes their identity in a cloud.
@@ -40,10 +42,20 @@ struct Cli {
 pub(crate) enum Command {
     #[command(skip)]
     Manager(Box<ManagerFlags>),
+    /// Show what the controller would change, and change nothing
+    ///
+    /// The exit status is 0 for no changes, 2 for changes and 1 for errors.
+    Plan(Box<PlanFlags>),
+    /// Check the config, the permissions and the cloud's set-up
+    Doctor(Box<DoctorFlags>),
+    /// List what the cluster owns in the cloud and no longer uses, and delete nothing
+    Orphans(Box<ToolFlags>),
     /// Initialise this machine's own Node, as cloud-node-manager does
     NodeManager(Box<NodeManagerFlags>),
     /// Serve volumes to Kubernetes as a CSI driver
     Csi(Box<CsiFlags>),
+    /// Print the completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Print a reference page of the manual
     #[command(hide = true)]
     Reference { page: Page },

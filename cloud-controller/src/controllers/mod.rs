@@ -119,7 +119,7 @@ async fn next<K: Clone + Eq + Hash>(
 
 /// Pairs each Node with the provider's answer about it. If the counts differ, no answer can be
 /// trusted to be about its Node.
-fn answered<T>(
+pub(crate) fn answered<T>(
     views: Vec<Arc<NodeView>>,
     mut answers: Vec<Result<T>>,
 ) -> Vec<(Arc<NodeView>, Result<T>)> {

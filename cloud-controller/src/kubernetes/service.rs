@@ -30,7 +30,6 @@ pub(crate) struct ServiceView {
     pub has_finalizer: bool,
     /// Whether it is a `LoadBalancer` without a class, so that its addresses are ours to write.
     pub is_ours: bool,
-    pub paused: bool,
     pub condition: Option<Condition>,
 }
 
@@ -72,8 +71,8 @@ impl View for ServiceView {
         copy_spec(spec, &mut service);
         // Whoever mistypes the value in an emergency still wants us to stop.
         let pause = service.annotations.get(PAUSED).map_or("", |value| value.trim());
+        service.paused = !pause.is_empty() && boolean(pause) != Some(false);
         Some(Self {
-            paused: !pause.is_empty() && boolean(pause) != Some(false),
             service: Arc::new(service),
             has_finalizer,
             is_ours,
@@ -131,6 +130,11 @@ fn ingress(entry: LoadBalancerIngress) -> Option<Ingress> {
 }
 
 impl ServiceView {
+    /// Reads a Service from JSON; `None` if it does not concern us.
+    pub fn parse(object: Value) -> serde_json::Result<Option<Self>> {
+        serde_json::from_value(object).map(Self::of)
+    }
+
     pub fn subject(&self) -> Subject {
         let Service { namespace, name, uid, .. } = &*self.service;
         let (namespace, name) = (Some(namespace.clone()), name.clone());

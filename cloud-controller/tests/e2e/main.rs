@@ -32,6 +32,7 @@ mod services;
 mod serving;
 mod start_up;
 mod third_cloud;
+mod tools;
 
 use cloud_mocks::aws::MockAws;
 use cloud_mocks::azure::MockAzure;

@@ -48,6 +48,7 @@ async fn aws(keep: bool) {
         "one before our own tag and one after it, and both are ours. subnet-0000 is only staging's.",
     );
 
+    demo.preview(json!({"ports": [{"name": "http", "port": 8080}]})).await;
     demo.scale_up_and_restart().await;
     demo.disk().await;
     demo.end(keep).await;
@@ -61,6 +62,9 @@ async fn azure(keep: bool) {
     let (key, value) = demo.world.cloud.internal_annotation();
     demo.expose("intranet", json!({"metadata": {"annotations": {key: value}}})).await;
     demo.show_cloud().await;
+
+    demo.preview(json!({"sessionAffinity": "ClientIP", "ports": [{"name": "http", "port": 80}]}))
+        .await;
 
     step("web asks for sessionAffinity: ClientIP, and its rule changes in place");
     let rule = || demo.world.cloud.rules(&web.uid).remove(0);
@@ -180,6 +184,18 @@ impl<C: MockStorage> Demo<C> {
             if counts.is_empty() { "none".into() } else { counts.join(", ") }
         ));
         self.world.cloud.tap().forget();
+    }
+
+    async fn preview(&self, mut spec: serde_json::Value) {
+        step(&format!("`plan -f` shows what it would mean to give web {spec}"));
+        spec["type"] = "LoadBalancer".into();
+        let web = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec});
+        let file = self.world.cluster.write("web.json", &web.to_string());
+        let flags = ["-f", file.to_str().unwrap()];
+        let (status, plan, log) = self.world.tool("plan", self.world.command(), &flags).await;
+        assert_eq!(status, 2, "{plan}{log}");
+        say(plan);
+        self.show_writes().await;
     }
 
     async fn scale_up_and_restart(&mut self) {

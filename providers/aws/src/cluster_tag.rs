@@ -69,6 +69,11 @@ impl ClusterTag {
         self.membership(tags) <= Membership::Shared
     }
 
+    /// The other cluster that the legacy tag of one of our resources names.
+    pub fn rival<'a>(&self, tags: &'a Tags) -> Option<&'a String> {
+        tags.get(LEGACY).filter(|&other| *other != self.id && self.marks(tags))
+    }
+
     /// The tags of a resource that we create: ours win over `others`.
     pub fn stamp(&self, mut others: Tags) -> Tags {
         others.insert(self.key(), OWNED.into());

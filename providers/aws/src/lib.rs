@@ -91,6 +91,10 @@ impl CloudProvider for Connected {
         Some(self.instances.clone())
     }
 
+    fn inspector(&self) -> Option<Arc<dyn cloud_api::Inspector>> {
+        Some(Arc::new(balancers::AwsInspector(self.account.clone())))
+    }
+
     fn routes(&self) -> Option<Arc<dyn Routes>> {
         Some(Arc::new(routes::PodRoutes(self.account.clone())))
     }

@@ -153,6 +153,10 @@ impl CloudProvider for Provider {
         Some(self.cloud.clone())
     }
 
+    fn inspector(&self) -> Option<Arc<dyn cloud_api::Inspector>> {
+        Some(self.cloud.clone())
+    }
+
     fn routes(&self) -> Option<Arc<dyn Routes>> {
         Some(self.cloud.clone())
     }

@@ -6,7 +6,9 @@ mod labels;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Error, Instance, Instances, Lookup, Metrics, Purpose, Result};
+use cloud_api::{
+    Action, Address, Change, Error, Instance, Instances, Lookup, Metrics, Purpose, Result,
+};
 use serde_json::{Value, json};
 
 use super::{Context, NODE_PACE, Ticker, Wake, answered, each, next};
@@ -56,7 +58,7 @@ impl Controller {
                 Wake::Due(names) => {
                     let views = names.iter().filter_map(|name| self.context.nodes.get(name));
                     let views = views.filter(|view| view.has_taint(UNINITIALIZED)).collect();
-                    let found = self.look_up(views, Purpose::Initialise).await;
+                    let found = look_up(&*self.instances, views, Purpose::Initialise).await;
                     let results = each(found, async |(view, answer)| {
                         (view.name().to_owned(), self.initialise(&view, answer).await)
                     });
@@ -72,18 +74,6 @@ impl Controller {
                 Wake::Tick => {}
             }
         }
-    }
-
-    async fn look_up(
-        &self,
-        views: Vec<Arc<NodeView>>,
-        purpose: Purpose,
-    ) -> Vec<(Arc<NodeView>, Result<Lookup<Instance>>)> {
-        if views.is_empty() {
-            return Vec::new();
-        }
-        let answers = self.instances.look_up(&NodeView::nodes(&views), purpose).await;
-        answered(views, answers)
     }
 
     /// The taint goes last, so that a crash at any point leaves a Node that is tried again.
@@ -108,11 +98,7 @@ impl Controller {
         view: &NodeView,
         answer: Result<Lookup<Instance>>,
     ) -> Result<()> {
-        let instance = match answer? {
-            Lookup::Found(instance) => instance,
-            Lookup::Unmanaged => Instance::default(),
-            Lookup::Gone => return Err(Error::unready("the cloud has no instance for this Node")),
-        };
+        let instance = to_initialise_with(answer)?;
         let mut fresh = None;
         if self.options.wait_routes && view.network_unavailable.is_none() {
             let (reason, message) = ("NodeInitialization", "Waiting for cloud routes");
@@ -133,7 +119,7 @@ impl Controller {
             let _working = self.context.health.working("Nodes");
             let mut views = self.context.nodes.list();
             views.retain(|view| !view.has_taint(UNINITIALIZED));
-            let found = self.look_up(views, Purpose::Addresses).await;
+            let found = look_up(&*self.instances, views, Purpose::Addresses).await;
             let results = each(found, async |(view, answer)| {
                 (view.name().to_owned(), self.refresh(&view, answer).await)
             });
@@ -181,4 +167,63 @@ fn initial_patch(view: &NodeView, instance: &Instance, beta_labels: bool) -> Opt
         patch["spec"]["providerID"] = json!(instance.provider_id);
     }
     view.has_taint(UNINITIALIZED).then_some(patch)
+}
+
+fn to_initialise_with(answer: Result<Lookup<Instance>>) -> Result<Instance> {
+    match answer? {
+        Lookup::Found(instance) => Ok(instance),
+        Lookup::Unmanaged => Ok(Instance::default()),
+        Lookup::Gone => Err(Error::unready("the cloud has no instance for this Node")),
+    }
+}
+
+/// Each Node with the answer about its instance. Without Nodes there is no call.
+pub(crate) async fn look_up(
+    instances: &dyn Instances,
+    views: Vec<Arc<NodeView>>,
+    purpose: Purpose,
+) -> Vec<(Arc<NodeView>, Result<Lookup<Instance>>)> {
+    if views.is_empty() {
+        return Vec::new();
+    }
+    let answers = instances.look_up(&NodeView::nodes(&views), purpose).await;
+    answered(views, answers)
+}
+
+/// What the controller would write to the Node, for people.
+pub(crate) fn describe(
+    view: &NodeView,
+    answer: Result<Lookup<Instance>>,
+) -> Result<Option<Change>> {
+    let (node, is_new) = (&view.node, view.has_taint(UNINITIALIZED));
+    let instance = match answer {
+        Ok(Lookup::Gone) if !is_new => Instance::default(),
+        answer => to_initialise_with(answer)?,
+    };
+    let mut change = Change::new(Action::Update, "Node", view.name());
+    if is_new {
+        let provider_id = node.provider_id.as_deref();
+        change = change.field(
+            "providerID",
+            provider_id.unwrap_or_default(),
+            provider_id.unwrap_or(&instance.provider_id),
+        );
+        change = change.field("taint", UNINITIALIZED, "");
+    }
+    let labels = if is_new {
+        labels::initial(&node.labels, &instance, true)
+    } else {
+        labels::out_of_step(&node.labels)
+    };
+    for (key, value) in labels {
+        change = change.field(&key, node.labels.get(&key).map_or("", String::as_str), value);
+    }
+    if let Some(addresses) = addresses::changed(view, &instance.addresses)? {
+        let list = |all: &[Address]| {
+            Vec::from_iter(all.iter().map(|a| format!("{} {}", a.kind.as_str(), a.value)))
+                .join(", ")
+        };
+        change = change.field("addresses", list(&node.addresses), list(&addresses));
+    }
+    Ok(Some(change).filter(|change| !change.fields.is_empty()))
 }

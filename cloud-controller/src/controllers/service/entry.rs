@@ -115,7 +115,7 @@ impl Entry {
         let guarded = self.view.has_finalizer || self.view.service.want == Want::Absent;
         // A write under way with an unknown outcome may be the one that takes the finalizer off.
         let releasing = self.writing && matches!(self.outcome, Outcome::Unknown | Outcome::Gone);
-        guarded && !releasing && !self.syncing && !self.view.paused
+        guarded && !releasing && !self.syncing && !self.view.service.paused
     }
 
     /// Whether it may be synced and has, or should have, a load balancer of ours.
@@ -127,12 +127,12 @@ impl Entry {
 
     /// Whether it was removed by force while paused, which leaves its load balancer to the user.
     pub fn is_abandoned(&self) -> bool {
-        self.vanished && self.view.paused && !self.syncing && !self.writing
+        self.vanished && self.view.service.paused && !self.syncing && !self.writing
     }
 
     pub fn phase(&self) -> Phase {
         match self.outcome {
-            _ if self.view.paused => Phase::Paused,
+            _ if self.view.service.paused => Phase::Paused,
             Outcome::Failed(_) => Phase::Failing,
             Outcome::Ready if self.drifted => Phase::Drifted,
             Outcome::Ready | Outcome::Elsewhere => Phase::Ready,
@@ -144,7 +144,9 @@ impl Entry {
     pub fn write(&self) -> Option<Write> {
         let view = &self.view;
         match (view.service.want, &self.outcome) {
-            (Want::Present, _) if !view.has_finalizer && !view.paused => return Some(Write::Claim),
+            (Want::Present, _) if !view.has_finalizer && !view.service.paused => {
+                return Some(Write::Claim);
+            }
             (Want::Absent, Outcome::Gone) => {
                 return Some(Write::Release { clear_addresses: view.is_ours });
             }
@@ -175,7 +177,9 @@ impl Entry {
 
     fn condition(&self) -> Option<Condition> {
         let (reason, message) = match &self.outcome {
-            _ if self.view.paused => ("Paused", "cloud-controller/paused stops all writes".into()),
+            _ if self.view.service.paused => {
+                ("Paused", "cloud-controller/paused stops all writes".into())
+            }
             Outcome::Unknown | Outcome::Gone => return self.view.condition.clone(),
             Outcome::Elsewhere => return None,
             Outcome::Ready => ("Ready", "The load balancer is as the Service asks".into()),

@@ -80,7 +80,7 @@ pub(crate) async fn run(
     while let Ok(delta) = services.try_recv() {
         controller.service_changed(delta);
     }
-    let active = controller.entries.iter().filter(|(_, entry)| !entry.view.paused);
+    let active = controller.entries.iter().filter(|(_, entry)| !entry.view.service.paused);
     controller.unsynced = Some(active.map(|(uid, _)| uid.clone()).collect());
 
     let part = context.resync.period / SLOTS;
@@ -147,7 +147,7 @@ impl<'a> Controller<'a> {
         };
         if due {
             self.full.add(uid.clone());
-            if view.paused {
+            if view.service.paused {
                 let message = "Nothing is written for this Service, not even its deletion, until \
                                the annotation cloud-controller/paused is removed";
                 self.context.events.warning(view.subject(), "LoadBalancerPaused", message);

@@ -5,6 +5,7 @@ mod apply;
 mod attributes;
 mod classic;
 mod groups;
+mod inspection;
 mod members;
 mod names;
 mod network;
@@ -31,6 +32,7 @@ use tokio::time::{Instant, sleep_until};
 
 pub(crate) use self::annotations::ANNOTATIONS;
 use self::apply::Run;
+pub(crate) use self::inspection::AwsInspector;
 use self::members::Directory;
 use self::observe::{Observer, Seen};
 use self::plan::Facts;
@@ -108,6 +110,9 @@ impl Balancers {
                 None => break service,
             }
         };
+        if service.paused {
+            return (uid, Report::paused());
+        }
         let job = Job { service: &service, batch: &batch, since, report: &mut report };
         let state = match (service.want, batch.scope) {
             (Want::Absent, Scope::Everything) => self.delete(job).await,

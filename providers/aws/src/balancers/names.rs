@@ -7,16 +7,18 @@ use sha2::Sha256;
 use crate::account::Site;
 
 const HASH_BYTES: usize = 5;
+pub(super) const SERVICE_TAG: &str = "kubernetes.io/service-name";
+pub(super) const CLASSIC_GROUP: &str = "k8s-elb-";
 
 /// The tags of a load balancer, its target groups and its listeners.
 pub(super) fn tags(site: &Site, service: &Service, user_tags: &Tags) -> Tags {
     let mut tags = site.cluster.stamp(user_tags.clone());
-    tags.insert("kubernetes.io/service-name".into(), service.to_string());
+    tags.insert(SERVICE_TAG.into(), service.to_string());
     tags
 }
 
 pub(super) fn classic_group(service: &Service) -> String {
-    format!("k8s-elb-{}", service.uid.cloud_name())
+    format!("{CLASSIC_GROUP}{}", service.uid.cloud_name())
 }
 
 pub(super) fn network_group(site: &Site, service: &Service) -> String {
@@ -34,6 +36,12 @@ pub(super) fn prefix(service: &Service) -> String {
 
 fn hashed(service: &Service, digest: &[u8]) -> String {
     prefix(service) + &hex::encode(digest.get(..HASH_BYTES).unwrap_or_default())
+}
+
+/// Whether `name` has the form of a target group's, or of a network load balancer's group's.
+pub(super) fn is_hashed(name: &str) -> bool {
+    let ["k8s", _, _, hash] = name.split('-').collect::<Vec<_>>()[..] else { return false };
+    hex::decode(hash).is_ok_and(|hash| hash.len() == HASH_BYTES)
 }
 
 /// The settings for which a target group is replaced, not changed.

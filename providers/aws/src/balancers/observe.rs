@@ -20,7 +20,7 @@ use crate::api::{Tolerate, filter, from_ec2_tags, text};
 use crate::routes::{Table, tables};
 use crate::sharing::{Listing, Serve, Turns};
 
-const TAGGED_PER_CALL: usize = 20;
+pub(super) const TAGGED_PER_CALL: usize = 20;
 
 /// A snapshot for one Service. What a plan will not look at is left unread.
 #[derive(Default)]
@@ -243,7 +243,7 @@ fn uses(
     all
 }
 
-async fn subnets(account: &Account) -> Result<Vec<Subnet>> {
+pub(super) async fn subnets(account: &Account) -> Result<Vec<Subnet>> {
     let Account { apis, site } = account;
     let subnets = apis.ec2.list(
         "DescribeSubnets",

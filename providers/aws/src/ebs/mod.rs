@@ -44,6 +44,12 @@ impl StorageDriver for Driver {
         info
     }
 
+    fn check(&self, given: &Values) -> Result<()> {
+        let class = cloud_api::Parameters::strict(given, parameters::CLASS)?;
+        class::Performance::read(&class)?;
+        class::format_context(&class).and(tags::of_user(&class)).map(drop)
+    }
+
     /// Needs only a region: from the config, `AWS_REGION`, or instance metadata.
     async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>> {
         let (config, sdk) = (Config::of(setup)?, self.0.as_ref());

@@ -58,7 +58,13 @@ impl Routes for PodRoutes {
 }
 
 impl PodRoutes {
-    async fn cluster_tables(&self) -> Result<Vec<Table>> {
+    /// The table and destination of each route that no Node has a use for.
+    pub async fn stale(&self, request: &RouteRequest) -> Result<Vec<(String, IpNet)>> {
+        let steps = plan::stale(request, &BTreeMap::new(), &self.cluster_tables().await?);
+        Ok(steps.into_iter().map(|step| (step.table, step.destination)).collect())
+    }
+
+    pub async fn cluster_tables(&self) -> Result<Vec<Table>> {
         let Account { apis, site } = &*self.0;
         let (found, why) = match &site.config.route_table {
             Some(id) => (

@@ -72,7 +72,7 @@ settings! { "";
     AUXILIARY_TOKENS = "auxiliaryTokenProvider", ANY, "", "Refused: tokens from a key vault are not supported.";
     IDENTITY_SYSTEM = "identitySystem", "azure_ad (AD FS is not supported)", "azure_ad", "Who issues tokens.";
     CONFIG_TYPE = "cloudConfigType", "file (give a Secret with --cloud-config-secret-name)", "file", "Where the config comes from.";
-    USE_METADATA = "useInstanceMetadata", ANY, "", "No effect: the node manager always asks the metadata service, and the controller Resource Manager.";
+    USE_METADATA = "useInstanceMetadata", ANY, "", "No effect: the node manager follows `--use-instance-metadata`, and the controller asks Resource Manager.";
     NO_AVAILABILITY_SETS = "disableAvailabilitySetNodes", ANY, "", ALL_KINDS;
     FLEX_NODES = "enableVmssFlexNodes", ANY, "", ALL_KINDS;
     PRIMARY_SCALE_SET = "primaryScaleSetName", ANY, "", BASIC_ONLY;

@@ -40,6 +40,14 @@ impl StorageDriver for Driver {
         info
     }
 
+    fn check(&self, given: &Values) -> Result<()> {
+        let class = Parameters::strict(given, parameters::CLASS)?;
+        let speed = Speed::read(&class)?;
+        speed.check(class::DEFAULT_SKU)?;
+        class::check_the_rest(&class, speed.sku.unwrap_or(class::DEFAULT_SKU))?;
+        class::Export::read(&class).map(drop)
+    }
+
     async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>> {
         let (cloud, tags) = (self.0.cloud(setup).await?, options.extra_tags.clone());
         Ok(Arc::new(ManagedDisks { cloud, tags, machines: attach::Machines::default() }))

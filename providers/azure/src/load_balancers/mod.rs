@@ -6,6 +6,7 @@
 
 pub(crate) mod annotations;
 mod apply;
+mod inspection;
 mod observe;
 mod plan;
 mod spec;

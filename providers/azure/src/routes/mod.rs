@@ -99,3 +99,16 @@ impl Cloud {
 fn own_hop(node: &Node, range: &IpNet) -> Option<IpAddr> {
     node.internal_ips().find(|ip| ip.is_ipv4() == range.addr().is_ipv4())
 }
+
+/// The routes of ours in `table` that no Node has a use for.
+pub(crate) fn stale<'a>(table: &'a Value, request: &RouteRequest) -> Vec<&'a Value> {
+    use crate::arm::Json;
+    let is_stale = |route: &&Value| {
+        let range = route.text("properties/addressPrefix").parse::<IpNet>().ok();
+        let is_wanted =
+            |range: &IpNet| request.nodes.iter().any(|node| node.pod_cidrs.contains(range));
+        plan::node_of(route.name()) != route.name()
+            && range.is_some_and(|range| request.may_delete(&range) && !is_wanted(&range))
+    };
+    table.items("properties/routes").iter().filter(is_stale).collect()
+}

@@ -34,6 +34,10 @@ impl StorageDriver for Driver {
         info
     }
 
+    fn check(&self, given: &Values) -> Result<()> {
+        Parameters::strict(given, CLASS)?.choice(&PROTOCOL, &["smb"]).map(drop)
+    }
+
     async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>> {
         let (cloud, tags) = (self.0.cloud(setup).await?, options.extra_tags.clone());
         Ok(Arc::new(Shares {
@@ -203,7 +207,9 @@ impl Disks for Shares {
         };
         (disk.shareable, disk.context) = (true, request.parameters.clone());
         if store_key {
-            let key = self.accounts.key(&id.storage_account(config)).await?;
+            // The share exists, and the provisioner would forget it after a final error.
+            let key = self.accounts.key(&id.storage_account(config)).await;
+            let key = key.map_err(|error| Error::transient(error.to_string()))?;
             let data = Values::from([
                 (ACCOUNT_NAME.into(), id.account.clone()),
                 (ACCOUNT_KEY.into(), key.expose().into()),

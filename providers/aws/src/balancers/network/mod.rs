@@ -28,7 +28,7 @@ pub(super) struct Network {
     pub listeners: Vec<(String, Front)>,
     internal: bool,
     subnets: Vec<String>,
-    groups: Vec<String>,
+    pub groups: Vec<String>,
 }
 
 /// The settings of a listener.

@@ -68,3 +68,8 @@ impl Request {
         self
     }
 }
+
+/// The network load balancer that a rule with this description is for.
+pub(super) fn balancer_of(description: &str) -> Option<&str> {
+    description.strip_prefix(CLIENT).or(description.strip_prefix(HEALTH))
+}

@@ -55,6 +55,10 @@ impl<'a> Round<'a> {
                 job.report(unlisted);
                 continue;
             };
+            if service.paused {
+                job.report(Report::paused().state);
+                continue;
+            }
             job.had_company |= had_company;
             let mut error = None;
             let goal = match service.want {

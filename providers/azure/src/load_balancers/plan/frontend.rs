@@ -18,7 +18,7 @@ const PRIVATE_IP: &str = "properties/privateIPAddress";
 const SUBNET: &str = "properties/subnet/id";
 
 /// The frontend's address. In a dry run it may be one that Azure has yet to choose.
-pub(super) fn address(snapshot: &Snapshot, frontend: &Value) -> Option<String> {
+pub(crate) fn address(snapshot: &Snapshot, frontend: &Value) -> Option<String> {
     match frontend.filled(PUBLIC_IP) {
         Some(id) => snapshot.own(id).map(public_ip::address),
         None => Some(address_or_pending(frontend.text(PRIVATE_IP), frontend.name())),

@@ -11,7 +11,7 @@ mod probe;
 pub(super) mod public_ip;
 mod rule;
 pub(super) mod security_group;
-mod security_rule;
+pub(super) mod security_rule;
 mod session_affinity;
 
 use std::collections::BTreeMap;

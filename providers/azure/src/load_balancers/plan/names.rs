@@ -16,8 +16,7 @@ pub(crate) fn owner(name: &str) -> String {
 
 /// Whether some Service, perhaps a deleted one, gave the name.
 pub(crate) fn is_of_a_service(name: &str) -> bool {
-    let owner = owner(name);
-    owner.len() == 32 && owner.starts_with('a') && owner.bytes().all(|b| b.is_ascii_hexdigit())
+    cloud_api::Uid::is_cloud_name(&owner(name))
 }
 
 pub(super) fn cut(text: &str, length: usize) -> String {

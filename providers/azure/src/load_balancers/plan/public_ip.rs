@@ -17,7 +17,7 @@ const IP_TAGS: &str = "properties/ipTags";
 /// Each tag's key, and the one that older releases of the Go controller wrote.
 type Key = [&'static str; 2];
 const SERVICES: Key = ["k8s-azure-service", "service"];
-pub(super) const CLUSTER: Key = ["k8s-azure-cluster-name", "kubernetes-cluster-name"];
+pub(crate) const CLUSTER: Key = ["k8s-azure-cluster-name", "kubernetes-cluster-name"];
 const LABEL_OWNER: Key = ["k8s-azure-dns-label-service", "kubernetes-dns-label-service"];
 
 fn tag(ip: &Value, key: Key) -> Option<&str> {
@@ -30,7 +30,7 @@ fn retag(ip: &mut Value, [key, older]: Key, value: Option<&str>, change: Change)
 }
 
 /// The Services of this cluster that hold the IP. There is none if it is somebody else's.
-pub(super) fn holders<'a>(ip: &'a Value, cluster: &str) -> Vec<&'a str> {
+pub(crate) fn holders<'a>(ip: &'a Value, cluster: &str) -> Vec<&'a str> {
     let ours = tag(ip, CLUSTER).is_none_or(|name| name.eq_ignore_ascii_case(cluster));
     let listed = tag(ip, SERVICES).filter(|_| ours).unwrap_or_default().split(',');
     listed.map(str::trim).filter(|name| !name.is_empty()).collect()

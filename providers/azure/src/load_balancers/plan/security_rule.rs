@@ -122,11 +122,11 @@ impl Shape {
     }
 }
 
-pub(super) fn is_managed(rule: &Value) -> bool {
+pub(crate) fn is_managed(rule: &Value) -> bool {
     rule.name().starts_with(PREFIX) && PRIORITIES.contains(&rule.number("properties/priority"))
 }
 
-pub(super) fn destinations(rule: &Value) -> BTreeSet<String> {
+pub(crate) fn destinations(rule: &Value) -> BTreeSet<String> {
     let tidy = |text: String| text.parse::<std::net::IpAddr>().map_or(text, |ip| ip.to_string());
     read(rule, DESTINATIONS).into_iter().map(tidy).collect()
 }

@@ -1,0 +1,157 @@
+//! `doctor`: whether the controller would work, and what to do where it would not.
+
+use std::process::ExitCode;
+
+use clap::builder::styling::AnsiColor;
+use cloud_api::Severity::{Problem, Unchecked, Warning};
+use cloud_api::{Finding, Lookup, ProviderFactory, Purpose};
+use k8s_openapi::api::storage::v1::StorageClass;
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use super::output::{paint, plain, print};
+use super::{Reader, rbac};
+use crate::cli::{DoctorFlags, given};
+use crate::controllers::node;
+use crate::kubernetes::explain;
+use crate::logging;
+
+pub(crate) async fn run(flags: &DoctorFlags, factory: &dyn ProviderFactory) -> ExitCode {
+    logging::start(&flags.tool.manager.log);
+    let findings = match Reader::open(&flags.tool.manager, factory).await {
+        Ok(reader) => examine(&reader, factory, given(&flags.service_account)).await,
+        Err(error) => vec![Finding::new(
+            Problem,
+            "start-up",
+            format!("{error:#}"),
+            "correct that first: nothing else could be checked",
+        )],
+    };
+    let mut text = String::new();
+    for finding in &findings {
+        let (word, colour) = label(finding);
+        text += &format!(
+            "{} {}: {}\n",
+            paint(format!("{word:<9}"), colour),
+            plain(&finding.subject),
+            plain(&finding.message)
+        );
+        text.extend(
+            Some(&finding.remedy)
+                .filter(|remedy| !remedy.is_empty())
+                .map(|remedy| format!("          -> {}\n", plain(remedy))),
+        );
+    }
+    let [problems, warnings, unchecked] = [Problem, Warning, Unchecked]
+        .map(|level| findings.iter().filter(|f| f.severity == level).count());
+    text += &format!("\nProblems: {problems}. Warnings: {warnings}. Not checked: {unchecked}.\n");
+    let entry = |f: &Finding| json!({"severity": label(f).0, "subject": f.subject, "message": f.message, "remedy": f.remedy});
+    print(
+        flags.tool.output,
+        &json!({"findings": Vec::from_iter(findings.iter().map(entry))}),
+        &text,
+    );
+    if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn label(finding: &Finding) -> (&'static str, AnsiColor) {
+    match finding.severity {
+        Problem => ("problem", AnsiColor::Red),
+        Warning => ("warning", AnsiColor::Yellow),
+        Unchecked => ("unchecked", AnsiColor::Blue),
+        _ => ("ok", AnsiColor::Green),
+    }
+}
+
+async fn examine(
+    reader: &Reader<'_>,
+    factory: &dyn ProviderFactory,
+    account: Option<&str>,
+) -> Vec<Finding> {
+    let mut findings = vec![Finding::ok(
+        "start-up",
+        "the flags, the cloud config and the kubeconfig are accepted",
+    )];
+    findings.extend(rbac::check(reader, account).await);
+    tracing::info!("reading the cloud");
+    if let Some(inspector) = reader.provider.inspector() {
+        findings.extend(inspector.diagnose(&reader.survey()).await);
+    }
+    findings.extend(of_nodes(reader).await);
+    for ((kind, name), outlook) in reader.plan(None).await.0 {
+        let subject = format!("{kind} {name}").trim_end().to_owned();
+        findings.extend(outlook.errors.iter().map(|error| Finding::failure(&subject, error)));
+        let remedy = "it is served all the same; edit it if that is not what was meant";
+        findings.extend(
+            outlook
+                .warnings
+                .iter()
+                .map(|warning| Finding::new(Warning, &subject, &warning.message, remedy)),
+        );
+    }
+    findings.extend(of_storage_classes(reader, factory).await);
+    let message = "only reads were tried, and with the credentials of this command";
+    findings.push(Finding::new(
+        Unchecked,
+        "permissions to write",
+        message,
+        "compare the controller's role with the one under deploy/",
+    ));
+    findings
+}
+
+async fn of_nodes(reader: &Reader<'_>) -> Vec<Finding> {
+    let Some(instances) = reader.provider.instances() else { return Vec::new() };
+    let answers = node::look_up(&*instances, reader.nodes.list(), Purpose::Liveness).await;
+    let found = answers.iter().filter(|(_, answer)| matches!(answer, Ok(Lookup::Found(_)))).count();
+    let summary = format!("{found} of {} have an instance", answers.len());
+    let mut findings = vec![match found == 0 && !answers.is_empty() {
+        true => Finding::new(
+            Problem,
+            "Nodes",
+            summary,
+            "check that the credentials, the region and the kubeconfig are for one cluster",
+        ),
+        false => Finding::ok("Nodes", summary),
+    }];
+    for (view, _) in answers.iter().filter(|(_, answer)| *answer == Ok(Lookup::Gone)) {
+        let remedy = "if the machine exists, correct the Node's name or providerID; otherwise the Node goes once it is not Ready";
+        findings.push(Finding::new(
+            Warning,
+            format!("Node {}", view.name()),
+            "it has no instance",
+            remedy,
+        ));
+    }
+    findings
+}
+
+async fn of_storage_classes(reader: &Reader<'_>, factory: &dyn ProviderFactory) -> Vec<Finding> {
+    let classes =
+        match Api::<StorageClass>::all(reader.client.clone()).list(&Default::default()).await {
+            Ok(classes) => classes,
+            Err(error) => {
+                return vec![Finding::new(
+                    Unchecked,
+                    "StorageClasses",
+                    explain(error),
+                    "run this as a user who may list them",
+                )];
+            }
+        };
+    let drivers = factory.storage_drivers();
+    let finding = |class: StorageClass| {
+        let driver = drivers.iter().find(|driver| driver.info().name == class.provisioner)?;
+        let subject = format!("StorageClass {}", class.name_any());
+        Some(match driver.check(&class.parameters.unwrap_or_default()) {
+            Ok(()) => Finding::ok(subject, "its parameters are accepted"),
+            Err(error) => Finding::new(
+                Warning,
+                subject,
+                error,
+                "change the class before you switch to our CSI driver",
+            ),
+        })
+    };
+    classes.into_iter().filter_map(finding).collect()
+}

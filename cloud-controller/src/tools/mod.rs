@@ -1,0 +1,101 @@
+//! The operator's commands. They read the cloud and the cluster, and can write to neither.
+
+pub(crate) mod doctor;
+mod manifests;
+pub(crate) mod orphans;
+mod output;
+pub(crate) mod plan;
+mod rbac;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cloud_api::{CloudProvider, Cluster, Fence, ProviderFactory, Survey};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
+use kube::Api;
+
+use crate::cli::ManagerFlags;
+use crate::cloud_config::{self, Source};
+use crate::kubernetes::{Cache, Connector, NodeView, ServiceView, explain};
+use crate::manager::Options;
+use crate::metrics::Registry;
+
+const LIST_DEADLINE: Duration = Duration::from_secs(120);
+
+/// A cloud and a cluster, behind a fence that is shut.
+pub(crate) struct Reader<'a> {
+    flags: &'a ManagerFlags,
+    options: Options,
+    provider: Arc<dyn CloudProvider>,
+    /// Not fenced: access reviews are sent as writes, though they store nothing.
+    reviews: kube::Client,
+    client: kube::Client,
+    nodes: Cache<NodeView>,
+    services: Cache<ServiceView>,
+}
+
+impl<'a> Reader<'a> {
+    pub async fn open(flags: &'a ManagerFlags, factory: &dyn ProviderFactory) -> Result<Self> {
+        let (options, shut) = (Options::new(flags, factory)?, Fence::new(|| false));
+        let connect = async || Connector::new(&flags.kube, Arc::new(Registry::new(&[])?)).await;
+        let mut setup = cloud_config::setup(&flags.cloud);
+        setup.config = Source::new(&flags.cloud, factory.name(), connect).await?.read().await?;
+        setup.fence = shut.clone();
+        let (provider, connector) = (factory.connect(&setup).await?, connect().await?);
+        let client = connector.fenced(shut).client();
+
+        tracing::info!("listing Nodes and Services");
+        // The caches would try for ever, and a person should hear of a refusal at once.
+        let one = kube::api::ListParams::default().limit(1);
+        Api::<k8s_openapi::api::core::v1::Node>::all(client.clone())
+            .list_metadata(&one)
+            .await
+            .map_err(explain)?;
+        Api::<k8s_openapi::api::core::v1::Service>::all(client.clone())
+            .list_metadata(&one)
+            .await
+            .map_err(explain)?;
+        let caches = async {
+            tokio::join!(Cache::start(client.clone(), None), Cache::start(client.clone(), None))
+        };
+        let (nodes, services) = tokio::time::timeout(LIST_DEADLINE, caches)
+            .await
+            .context("listing Nodes and Services")?;
+        Ok(Self { flags, options, provider, reviews: connector.client(), client, nodes, services })
+    }
+
+    fn cluster(&self) -> Cluster {
+        Cluster::new(
+            self.services.list().iter().map(|view| view.service.clone()),
+            NodeView::nodes(&self.nodes.list()),
+        )
+    }
+
+    fn survey(&self) -> Survey {
+        let mut survey = Survey::new(self.cluster());
+        survey
+            .cluster_cidrs
+            .extend(self.options.routes.iter().flat_map(|routes| &routes.cluster_cidrs));
+        survey
+    }
+
+    /// The ids of all PersistentVolumes, those of the in-tree plugins included.
+    async fn volumes(&self) -> cloud_api::Result<BTreeSet<String>> {
+        let all = Api::<PersistentVolume>::all(self.client.clone())
+            .list(&Default::default())
+            .await
+            .map_err(explain)?;
+        let id = |spec: PersistentVolumeSpec| {
+            let ebs = spec
+                .aws_elastic_block_store
+                .and_then(|ebs| ebs.volume_id.rsplit('/').next().map(Into::into));
+            spec.csi
+                .map(|csi| csi.volume_handle)
+                .or(spec.azure_disk.map(|disk| disk.disk_uri))
+                .or(ebs)
+        };
+        Ok(all.into_iter().filter_map(|volume| Some(id(volume.spec?)?.to_lowercase())).collect())
+    }
+}
