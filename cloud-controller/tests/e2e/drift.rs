@@ -20,7 +20,7 @@ async fn on_aws_drift_is_reported_by_default_and_repaired_on_request() {
             "Version=2016-11-15&Action=DeleteRoute&RouteTableId=rtb-private&DestinationCidrBlock=10.244.1.0/24".into(),
             format!("Version=2016-11-15&Action=DeleteTags&ResourceId.1={id}&Tag.1.Key=team&Tag.1.Value=web"),
         ] {
-            assert_eq!(world.cloud.wire().call(http::Request::new(call.into())).await.status(), 200);
+            crate::by_hand(&world.cloud, call).await;
         }
     };
     reported_and_then_repaired(&world, tamper).await;

@@ -26,6 +26,7 @@ mod csi;
 mod drift;
 mod election;
 mod faults;
+mod monitoring;
 mod nodes;
 mod pod_network;
 mod services;
@@ -46,4 +47,11 @@ async fn on_aws() -> World<MockAws> {
 
 async fn on_azure() -> World<MockAzure> {
     World::new(BINARY, MockAzure::start().await).await
+}
+
+/// Sends a query to the fake AWS, as an administrator would with the CLI.
+async fn by_hand(cloud: &MockAws, query: String) {
+    let signature = "AWS4-HMAC-SHA256 Credential=made-up/20260101/us-east-1/any/aws4_request";
+    let request = http::Request::builder().header("authorization", signature);
+    assert_eq!(cloud.wire().call(request.body(query.into()).unwrap()).await.status(), 200);
 }

@@ -83,7 +83,7 @@ async fn on_aws_leaks_are_found_in_a_working_order_and_look_alikes_are_spared() 
         for (n, (key, value)) in (1..).zip(tags) {
             call += &format!("&Tags.member.{n}.Key={key}&Tags.member.{n}.Value={value}");
         }
-        assert_eq!(world.cloud.wire().call(http::Request::new(call.into())).await.status(), 200);
+        crate::by_hand(&world.cloud, call).await;
     }
     world.cloud.add_group("sg-alike", &[OURS]);
     let network = json!({"service.beta.kubernetes.io/aws-load-balancer-type": "nlb"});

@@ -15,6 +15,15 @@ on_both_clouds!(
     a_dry_run_logs_plans_and_takes_no_lease,
 );
 
+/// A security group has no ID until it exists, so a rule that is planned for it gives its name.
+fn without_new_id(change: &str) -> String {
+    let is_new = |word: &&str| {
+        change.contains("create security group rule all traffic")
+            && (word.starts_with("sg-0") || word.starts_with("k8s-elb-"))
+    };
+    Vec::from_iter(change.split(' ').filter(|word| !is_new(word))).join(" ")
+}
+
 /// Plans, and has the controller work until `done`. It must log each planned change of a Service,
 /// and no other.
 async fn carry_out(world: &World<impl MockCloud>, done: impl AsyncFnOnce()) -> Value {
@@ -24,7 +33,7 @@ async fn carry_out(world: &World<impl MockCloud>, done: impl AsyncFnOnce()) -> V
     for subject in items(&plan["subjects"]).iter().filter(|subject| subject["kind"] == "Service") {
         planned.extend(items(&subject["changes"]).iter().map(|change| {
             let words = ["action", "kind", "name"].map(|key| text(&change[key])).join(" ");
-            format!("{}: {words}", text(&subject["name"]))
+            without_new_id(&format!("{}: {words}", text(&subject["name"])))
         }));
     }
 
@@ -37,7 +46,11 @@ async fn carry_out(world: &World<impl MockCloud>, done: impl AsyncFnOnce()) -> V
     let changes = log.lines().filter_map(|line| line.split_once("Service ")?.1.split(" (").next());
     let is_change =
         |line: &&str| [": create ", ": update ", ": delete "].iter().any(|a| line.contains(a));
-    assert_eq!(BTreeSet::from_iter(changes.filter(is_change).map(String::from)), planned, "{log}");
+    assert_eq!(
+        BTreeSet::from_iter(changes.filter(is_change).map(without_new_id)),
+        planned,
+        "{log}"
+    );
     assert_eq!(run(world, "plan", &[]).await, (0, json!({"subjects": []})));
     plan
 }
