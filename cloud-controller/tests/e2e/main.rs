@@ -53,5 +53,6 @@ async fn on_azure() -> World<MockAzure> {
 async fn by_hand(cloud: &MockAws, query: String) {
     let signature = "AWS4-HMAC-SHA256 Credential=made-up/20260101/us-east-1/any/aws4_request";
     let request = http::Request::builder().header("authorization", signature);
-    assert_eq!(cloud.wire().call(request.body(query.into()).unwrap()).await.status(), 200);
+    let answer = cloud.wire().call(request.body(query.into()).unwrap()).await;
+    assert_eq!(answer.status(), 200, "{answer:?}");
 }

@@ -75,9 +75,11 @@ async fn on_aws_leaks_are_found_in_a_working_order_and_look_alikes_are_spared() 
         &[service, (OURS.0, "shared")],
         &[service, OURS, ("elbv2.k8s.aws/cluster", "prod")],
     ];
+    world.cloud.add_group("sg-alike", &[OURS]);
     for (n, tags) in look_alikes.into_iter().enumerate() {
         let mut call = format!(
             "Version=2012-06-01&Action=CreateLoadBalancer&LoadBalancerName=a{n:031}&Subnets.member.1=subnet-0001\
+             &SecurityGroups.member.1=sg-alike&Listeners.member.1.InstanceProtocol=TCP\
              &Listeners.member.1.Protocol=TCP&Listeners.member.1.LoadBalancerPort=80&Listeners.member.1.InstancePort=80"
         );
         for (n, (key, value)) in (1..).zip(tags) {
@@ -85,7 +87,6 @@ async fn on_aws_leaks_are_found_in_a_working_order_and_look_alikes_are_spared() 
         }
         crate::by_hand(&world.cloud, call).await;
     }
-    world.cloud.add_group("sg-alike", &[OURS]);
     let network = json!({"service.beta.kubernetes.io/aws-load-balancer-type": "nlb"});
 
     let kinds =
