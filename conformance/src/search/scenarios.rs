@@ -33,6 +33,18 @@ pub fn edit<C: Inspect>(target: Target<C>, old: Service, new: Service) -> Scenar
     Scenario::on(target).given(move |w| w.put(old.clone())).when(move |w| w.put(new.clone()))
 }
 
+/// Like [`edit`], with an empty Node cache until the first attempt is over.
+pub fn edit_while_blind<C: Inspect>(target: Target<C>, old: Service, new: Service) -> Scenario<C> {
+    let scenario = edit(target, old, new.clone()).alone().when(move |w| {
+        w.edit_caches(|cluster| cluster.nodes.clear());
+        w.put(new.clone());
+    });
+    scenario.meanwhile(|w| {
+        w.machines().iter().for_each(|machine| w.rig.join(machine));
+        w.resync();
+    })
+}
+
 /// The scenario in which a settled Service `web` is deleted.
 pub fn deletion<C: Inspect>(target: Target<C>, web: Service) -> Scenario<C> {
     let given = Scenario::on(target).given(move |w| w.put(web.clone()));
@@ -63,6 +75,10 @@ pub fn changing_ports_and_sources(target: Target<impl Inspect>) {
 
 pub fn changing_sources(target: Target<impl Inspect>) {
     edit(target, web(&[80], &[OFFICE, PARTNER]), web(&[80], &[OFFICE, "198.18.0.0/15"])).search();
+}
+
+pub fn opening_to_all(target: Target<impl Inspect>) {
+    edit(target, web(&[80], &[OFFICE]), web(&[80], &[])).alone().search();
 }
 
 pub fn changing_the_node_port(target: Target<impl Inspect>) {

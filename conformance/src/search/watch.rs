@@ -202,9 +202,10 @@ impl Step<'_> {
                         _ => *new == old,
                     })
                 };
-                // A Service that has moved inside is cut off from the internet on purpose.
-                let stays =
-                    |old: &str| frozen || (admits(spec, port, old) && !may(Impact::ChangesAddress));
+                // Without ranges, an internal Service asks for its own network and no more.
+                let inside = after.iter().all(|f| f.internal) && spec.source_ranges.is_empty();
+                let asked = |old: &str| admits(spec, port, old) && !(inside && old.contains('/'));
+                let stays = |old: &str| frozen || (asked(old) && !may(Impact::ChangesAddress));
                 if let Some(old) = sources(before, port).iter().find(|s| stays(s) && !covered(s)) {
                     return broken(format!("port {port} no longer admits {old}"));
                 }

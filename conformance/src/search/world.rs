@@ -271,7 +271,10 @@ impl<C: Inspect> World<C> {
 
     async fn settle(&mut self, due: &[Uid]) -> Result<(), String> {
         let (mut outcome, cluster) = (Ok(()), self.rig.cluster());
-        for (uid, report) in self.rig.settle(due).await {
+        let reports = self.rig.settle(due).await;
+        // An operation may have ended since the last write.
+        self.watch.lock().judge(&*self.rig.cloud, &cluster, "the last operation");
+        for (uid, report) in reports {
             let service = &cluster.services[&uid];
             match report.state {
                 Ok(state) => {

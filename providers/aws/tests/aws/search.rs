@@ -6,6 +6,7 @@ use cloud_conformance::search::{Scenario, Target, histories};
 use cloud_conformance::{sabotage, search};
 use cloud_mocks::aws::MockAws;
 use cloud_mocks::cloud::MockCloud;
+use cloud_mocks::inspect::Tampering;
 
 use crate::scene::{annotated, configure, web};
 
@@ -122,6 +123,7 @@ mod network {
     search!(scenarios on network:
         creating changing_ports_and_sources changing_the_traffic_policy undoing_a_half_made_change
         replacing_every_node deleting deleting_in_mid_create syncing_from_an_empty_node_cache
+        opening_to_all
     );
 
     #[test]
@@ -131,6 +133,14 @@ mod network {
             w.delete("web");
         });
         changed.search();
+    }
+
+    #[test]
+    fn deleting_after_somebody_removed_its_client_rules() {
+        let mut restricted = web(&[]);
+        restricted.source_ranges = vec!["203.0.113.0/24".into()];
+        let scenario = deletion(network(), restricted).alone();
+        scenario.given(|w| w.tamper("web", Tampering::Close)).search();
     }
 
     #[test]

@@ -11,6 +11,8 @@ use crate::arm::is_name;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 32;
+/// With YAML aliases, a small file can stand for millions.
+const MAX_VALUES: usize = 10_000;
 
 /// The keys of a config, by their lower-cased names.
 pub(crate) struct Document {
@@ -30,8 +32,7 @@ impl Document {
         // YAML has `#` comments; people also write `//` in JSON.
         let uncommented = |line| if str::trim_start(line).starts_with("//") { "" } else { line };
         let text = file.text.lines().map(uncommented).collect::<Vec<_>>().join("\n");
-        let options =
-            serde_saphyr::options! { budget: serde_saphyr::budget! { max_depth: MAX_DEPTH } };
+        let options = serde_saphyr::options! { budget: serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: MAX_VALUES } };
         // A snippet of the file could show a secret.
         let values: BTreeMap<String, Spanned<Value>> =
             serde_saphyr::from_str_with_options(&text, options)

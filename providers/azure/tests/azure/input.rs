@@ -8,7 +8,7 @@ use cloud_controller_azure::Azure;
 use cloud_mocks::azure::{MockAzure, SECRET};
 use cloud_mocks::cloud::MockCloud;
 use proptest::prelude::*;
-use proptest::test_runner::TestRunner;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::json;
 
 use crate::places::Stub;
@@ -57,7 +57,9 @@ async fn no_config_causes_a_panic_or_shows_its_secret() {
         cloud.config_with(json!({ "resourceManagerEndpoint": null, key.name: junk }))
     });
 
-    let outcome = TestRunner::deterministic().run(&prop_oneof![damaged, odd], |text| {
+    let config =
+        Config { failure_persistence: None, rng_seed: RngSeed::Fixed(0), ..Config::default() };
+    let outcome = TestRunner::new(config).run(&prop_oneof![damaged, odd], |text| {
         prop_assert!(!connect(&text).is_err_and(|error| error.to_string().contains(SECRET)));
         Ok(())
     });

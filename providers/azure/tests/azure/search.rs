@@ -1,7 +1,9 @@
 //! The fault search, on pools of interfaces, of addresses and of scale set instances.
 
 use cloud_api::{Affinity, Impact, IpFamily, Service};
-use cloud_conformance::search::scenarios::{deletion, deletion_in_mid_create, edit, web};
+use cloud_conformance::search::scenarios::{
+    deletion, deletion_in_mid_create, edit, edit_while_blind, web,
+};
 use cloud_conformance::search::{Scenario, Target, World, histories};
 use cloud_conformance::{sabotage, search};
 use cloud_mocks::azure::{Kind, MockAzure};
@@ -116,6 +118,13 @@ mod addresses {
     #[test]
     fn moving_from_public_to_internal() {
         edit(addresses(), plain("web"), guarded(&[])).search();
+    }
+
+    #[test]
+    fn moving_while_no_node_is_listed() {
+        for new in [guarded(&[]), annotated("web", &[80], &[NO_FLOATING_IP])] {
+            edit_while_blind(addresses(), plain("web"), new).search();
+        }
     }
 
     #[test]

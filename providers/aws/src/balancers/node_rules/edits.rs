@@ -79,15 +79,15 @@ impl Request {
         };
         let pair = |(rule, note): (&Rule, &String)| (rule.clone(), note.clone());
         let mut surplus: Rules = group.rules.iter().filter(goes).map(pair).collect();
-        let clients = surplus.iter().filter(|(_, note)| note.starts_with(CLIENT));
-        for source in clients.map(|(rule, _)| rule.source.clone()).collect::<Vec<_>>() {
-            let needed = group.rules.iter().any(|(rule, note)| {
-                rule.source == source && note.starts_with(CLIENT) && !surplus.contains_key(rule)
-            });
-            let mtu = Rule::path_mtu(source);
-            if !needed && group.rules.get(&mtu).is_some_and(|note| note == MTU) {
-                surplus.insert(mtu, MTU.into());
-            }
+        // A path MTU rule names no load balancer, and lasts while any client rule has its source.
+        let kept = group.rules.iter().filter(|(rule, _)| !surplus.contains_key(rule));
+        let clients = kept.chain(self.wanted.iter().filter(|_| host));
+        let clients: Vec<_> = clients.filter(|(_, note)| note.starts_with(CLIENT)).collect();
+        let idle = |(rule, note): &(&Rule, &String)| {
+            *note == MTU && clients.iter().all(|(client, _)| client.source != rule.source)
+        };
+        if self.described && (tagged || host || !surplus.is_empty()) {
+            surplus.extend(group.rules.iter().filter(idle).map(pair));
         }
         surplus
     }

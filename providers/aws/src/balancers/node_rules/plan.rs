@@ -104,7 +104,10 @@ pub(in crate::balancers) fn for_network(
     let needed = spec.udp || spec.sources != [EVERYONE] || probed != node_ports;
     // Older Go releases make these rules even where all the world is admitted. They open nothing
     // there, so they stay until the ports or the ranges change.
-    let unchanged = node_ports.iter().all(|&p| held(&Rule::port("tcp", p, EVERYONE), &client));
+    let open: BTreeSet<_> = node_ports.iter().map(|&p| Rule::port("tcp", p, EVERYONE)).collect();
+    let rules = facts.seen.groups.values().flat_map(|group| &group.rules);
+    let clients = rules.filter(|(_, note)| **note == client).map(|(rule, _)| rule.clone());
+    let unchanged = open == clients.collect();
     for &port in &probed {
         let rules = subnets.iter().map(|range| Rule::port("tcp", port, range));
         let rules = rules.filter(|rule| needed || (unchanged && held(rule, &health)));

@@ -17,6 +17,7 @@ use self::merged_write::Target;
 use super::observe::{self, Snapshot, required};
 use super::plan::balancer::{self, Stage};
 use super::plan::footprint::{self, Footprints};
+use super::plan::members::check_reachable;
 use super::plan::security_group::Stage as Security;
 use super::plan::{Errand, Facts, Goal, Side, Task, frontend, private_link, public_ip};
 use super::spec::{Spec, named_group};
@@ -214,6 +215,9 @@ impl<'a> Round<'a> {
                 .as_deref()
                 .unwrap_or("(securityGroupName is not set)");
             return Err(Error::unready(format!("the network security group {id} does not exist")));
+        }
+        if let Some(former) = self.former.get(&entry.task.prefix) {
+            check_reachable(facts, former, &spec)?;
         }
         let (kept, outdated) = public_ip::keepers(facts, &entry.task, &spec)?;
         if outdated {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use cloud_api::{Action, Change, Cluster, IpFamily, Node};
+use cloud_api::{Action, Change, Cluster, Error, IpFamily, Node, Result};
 use serde_json::{Value, json};
 
 use super::footprint::{self, Footprint};
@@ -13,6 +13,7 @@ use super::{Facts, POOLS, SECURITY_RULES, Side, names};
 use crate::arm::{Edit, Json, Step, ancestor, name_of, primary, scale_set_of};
 use crate::config::Config;
 use crate::instances::power_state;
+use crate::load_balancers::spec::Spec;
 use crate::machines::{IP_CONFIGURATIONS, configuration_for, is_unmanaged};
 
 const ADDRESSES: &str = "properties/loadBalancerBackendAddresses";
@@ -91,6 +92,23 @@ pub(crate) fn admits_no_backend(facts: Facts, side: Side, backends: &[Arc<Node>]
     let all = footprint::survey(facts);
     let mut to_node_ports = all.values().filter(|f| !f.node_ports.is_empty());
     !addresses.is_empty() && to_node_ports.any(|f| f.sides.contains(&side) && cut_off(f))
+}
+
+/// Refuses, while no Node is listed, to leave members for a path that only the Nodes could fill:
+/// the other load balancer, or node ports.
+pub(crate) fn check_reachable(facts: Facts, former: &Footprint, spec: &Spec) -> Result<()> {
+    let to_node_ports = !spec.floating_ip && former.node_ports.is_empty();
+    let left = former.sides.iter().filter(|&&side| side != spec.side || to_node_ports);
+    let balancers = left.filter_map(|&side| facts.snapshot.balancer(side));
+    let mut pools = balancers.flat_map(|balancer| Pool::all(facts.config, balancer));
+    let filled =
+        |pool: Pool| !pool.holders().is_empty() || !pool.resource.items(ADDRESSES).is_empty();
+    if facts.cluster.nodes.is_empty() && !former.ports.is_empty() && pools.any(filled) {
+        return Err(Error::unready(
+            "the change would cut off the backends while no Node is listed",
+        ));
+    }
+    Ok(())
 }
 
 /// Makes the pool hold the addresses of `nodes`, and no others unless it is to keep them.
