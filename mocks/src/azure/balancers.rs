@@ -97,15 +97,24 @@ pub(super) fn accept(store: &Store, id: &str, old: &Value, new: &mut Value) -> O
     Ok(())
 }
 
+fn address(holder: &Value) -> Option<IpAddr> {
+    text(&holder["properties"]["privateIPAddress"]).parse().ok()
+}
+
+impl Store {
+    /// Those that interfaces and frontends have, but for the resource `except`.
+    pub(super) fn private_addresses(&self, except: &str) -> BTreeSet<IpAddr> {
+        let others = self.resources.values().filter(|other| key(other) != except.to_lowercase());
+        let holders = others.flat_map(|other| {
+            children(other, "ipConfigurations").iter().chain(children(other, FRONTENDS))
+        });
+        holders.filter_map(address).collect()
+    }
+}
+
 fn frontends(store: &Store, id: &str, old: &Value, new: &mut Value) -> Outcome {
     let sku = text(&new["sku"]["name"]).to_owned();
-    let address =
-        |holder: &Value| text(&holder["properties"]["privateIPAddress"]).parse::<IpAddr>().ok();
-    let others = store.resources.values().filter(|other| key(other) != id.to_lowercase());
-    let holders = others.flat_map(|other| {
-        children(other, "ipConfigurations").iter().chain(children(other, FRONTENDS))
-    });
-    let mut taken: BTreeSet<_> = holders.filter_map(address).collect();
+    let mut taken = store.private_addresses(id);
     let reserved: BTreeSet<_> = children(old, FRONTENDS)
         .iter()
         .chain(children(new, FRONTENDS))

@@ -130,6 +130,37 @@ impl MockAzure {
         self.put(&format!("publicIPAddresses/{name}"), ip)
     }
 
+    /// Gives the other cluster an internal frontend, a Node, and a public IP in a subscription
+    /// that ours cannot see. Each is a destination of a rule that either cluster might have made.
+    fn plant_restricted_services(&self) {
+        let subnet = json!({ "id": network_id("virtualNetworks/vnet/subnets/other") });
+        let holder = |name, address| {
+            json!([{ "name": name, "properties": { "subnet": subnet,
+                "privateIPAllocationMethod": "Static", "privateIPAddress": address } }])
+        };
+        let (frontend, node, distant) = ("10.225.9.1", "10.225.9.2", "20.99.0.1");
+        let properties = json!({ "frontendIPConfigurations": holder(STRANGER, frontend) });
+        let balancer = json!({ "sku": { "name": "Standard" }, "properties": properties });
+        self.put("loadBalancers/staging-internal", balancer);
+        let properties = json!({ "ipConfigurations": holder("primary", node) });
+        self.put("networkInterfaces/staging-nic", json!({ "properties": properties }));
+        self.edit(GROUP, |group| {
+            let rules = children_mut(group, "securityRules");
+            for (n, (to, port)) in [(frontend, 80), (node, 31999), (distant, 80)].iter().enumerate()
+            {
+                let name = format!("k8s-azure-lb_allow_IPv4_{n:032x}");
+                rules.push(security_rule(&name, 520 + n, "10.8.0.0/16", to, *port));
+            }
+            let mut deny = security_rule("k8s-azure-lb_deny-all_IPv4", 4095, "*", "", 0);
+            for field in ["protocol", "destinationPortRange"] {
+                deny["properties"][field] = "*".into();
+            }
+            deny["properties"]["access"] = "Deny".into();
+            set_destinations(&mut deny, [frontend, node, distant].map(String::from).into());
+            rules.push(deny);
+        });
+    }
+
     fn plant_outbound_rule(&self) {
         let ip = self.public_ip("outbound", json!({}));
         let child = |tail: &str| json!({ "id": network_id(&format!("loadBalancers/prod/{tail}")) });
@@ -188,9 +219,6 @@ impl Inspect for MockAzure {
         let properties = json!({ "frontendIPConfigurations": [frontend] });
         let balancer = json!({ "sku": { "name": "Standard" }, "properties": properties });
         self.put("loadBalancers/staging", balancer);
-        if !self.get("loadBalancers/prod").is_null() {
-            self.plant_outbound_rule();
-        }
         let address = text(&ip["properties"]["ipAddress"]);
         self.edit(GROUP, |group| {
             group["properties"]["novelty"] = true.into();
@@ -203,6 +231,10 @@ impl Inspect for MockAzure {
             rules.push(security_rule(&older, 510, "Internet", address, 80));
             rules.push(security_rule("ssh", 511, "198.51.100.0/24", "*", 22));
         });
+        if !self.get("loadBalancers/prod").is_null() {
+            self.plant_outbound_rule();
+            self.plant_restricted_services();
+        }
         self.edit("routeTables/routes", |table| {
             table["properties"]["disableBgpRoutePropagation"] = true.into();
             for (name, to) in [("staging-node", "10.245.0.0/24"), ("firewall", "10.240.0.0/12")] {

@@ -237,6 +237,11 @@ impl Manager {
                 &json!({ "resourceTypes": [{ "resourceType": "virtualMachines", "zoneMappings": zones }] }),
             ));
         }
+        if kind.ends_with("/virtualnetworks/checkipaddressavailability") {
+            let address = query.get("ipAddress")?.parse().ok()?;
+            let available = !self.store.private_addresses("").contains(&address);
+            return Some(reply(200, &json!({ "available": available })));
+        }
         let outer = kind.split('/').nth(1).filter(|outer| READABLE.contains(outer))?;
         let index = self.store.back_references(outer);
         let show = |resource: &Value| {

@@ -76,7 +76,9 @@ impl MockAzure {
             subnet("nodes", "10.224.0.0/16", "fd00:224::/64"),
             subnet("other", "10.225.0.0/16", "fd00:225::/64"),
         ];
-        azure.put("virtualNetworks/vnet", json!({ "properties": { "subnets": subnets } }));
+        let space = json!({ "addressPrefixes": ["10.224.0.0/12", "fd00:220::/29"] });
+        let properties = json!({ "addressSpace": space, "subnets": subnets });
+        azure.put("virtualNetworks/vnet", json!({ "properties": properties }));
         azure.put("networkSecurityGroups/nsg", json!({}));
         azure.put("routeTables/routes", json!({}));
         azure

@@ -34,7 +34,7 @@ use cloud_api::{
 use crate::arm::Arm;
 use crate::config::{Config, Endpoints};
 use crate::credentials::{Credentials, Identity};
-use crate::load_balancers::Balancers;
+use crate::load_balancers::{Balancers, Occupied};
 pub use crate::storage::{
     AccessTier, AccountKey, AccountKind, AccountRequest, AccountSku, StorageAccount,
     StorageAccounts,
@@ -74,7 +74,8 @@ impl Azure {
         let endpoints = Endpoints::resolve(&document, setup, transport.as_ref()).await?;
         let credentials = Credentials::new(identity, &endpoints, transport.clone(), setup)?;
         let arm = Arm::new(endpoints.manager, transport, credentials, &config, setup);
-        Ok(Arc::new(Cloud { arm, config, storage_suffix: endpoints.storage_suffix }))
+        let (storage_suffix, occupied) = (endpoints.storage_suffix, Occupied::default());
+        Ok(Arc::new(Cloud { arm, config, storage_suffix, occupied }))
     }
 
     /// A node may do without a cloud config, and so without credentials.
@@ -133,6 +134,7 @@ struct Cloud {
     arm: Arc<Arm>,
     config: Config,
     storage_suffix: String,
+    occupied: Occupied,
 }
 
 struct Provider {

@@ -1,6 +1,7 @@
 //! Typed reads through the generated SDK clients, carried by [`Arm`].
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -47,6 +48,19 @@ impl Arm {
         let properties = subnet.await.map_err(ours)?.properties.unwrap_or_default();
         let ranges = properties.address_prefix.iter().chain(&properties.address_prefixes);
         Ok(ranges.filter_map(|range| range.parse().ok()).collect())
+    }
+
+    /// Whether nothing in the virtual network has the address.
+    pub(crate) async fn is_available(self: &Arc<Self>, id: &str, ip: IpAddr) -> Result<bool> {
+        let networks = client!(azure_mgmt_network, self).virtual_networks_client();
+        let (subscription, group) = (segment(id, "subscriptions"), segment(id, "resourceGroups"));
+        let answer = networks.check_ip_address_availability(
+            group,
+            name_of(id),
+            ip.to_string(),
+            subscription,
+        );
+        Ok(answer.await.map_err(ours)?.available == Some(true))
     }
 }
 

@@ -10,6 +10,7 @@ mod inspection;
 mod observe;
 mod plan;
 mod spec;
+mod vacancy;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,6 +23,7 @@ use tokio::sync::{OnceCell, mpsc};
 use tokio::time::Instant;
 
 use self::apply::{Job, Round};
+pub(crate) use self::vacancy::Occupied;
 use crate::Cloud;
 
 /// A burst is over when no Service has come for this long.

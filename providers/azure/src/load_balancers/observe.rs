@@ -1,6 +1,7 @@
 //! Reads what a round needs into a [`Snapshot`].
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use cloud_api::{Error, IpNet, Result};
 use futures::future::join_all;
@@ -20,6 +21,8 @@ pub(crate) struct Snapshot {
     pub security_group: Option<Value>,
     /// The zones for new resources. An error matters only when one is made.
     pub zones: Result<Vec<String>>,
+    /// Destinations of security rules that lie in the virtual network, and that nobody has.
+    pub vacant: BTreeSet<IpAddr>,
     /// Public IPs and private link services, by lower-cased ID.
     own: BTreeMap<String, Value>,
     /// How listing each collection went, by lower-cased path.
@@ -101,6 +104,7 @@ pub(super) async fn snapshot(
         balancers: BTreeMap::new(),
         security_group: None,
         zones: Ok(Vec::new()),
+        vacant: BTreeSet::new(),
         own: BTreeMap::new(),
         listings: BTreeMap::new(),
         subnets: BTreeMap::new(),

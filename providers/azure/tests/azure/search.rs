@@ -53,9 +53,7 @@ fn dual_stack() -> Service {
 fn flavour(service: &mut Service, bits: u8) {
     let internal = bits & 1 == 1;
     let guarded = internal && !service.source_ranges.is_empty();
-    // Without floating IP, a deny rule names the Nodes, and so cuts off every Service on them.
-    let settings =
-        [(internal, INTERNAL), (guarded, DENY), (bits & 6 == 6 && !guarded, NO_FLOATING_IP)];
+    let settings = [(internal, INTERNAL), (guarded, DENY), (bits & 2 == 2, NO_FLOATING_IP)];
     let chosen =
         Vec::from_iter(settings.into_iter().filter_map(|(on, setting)| on.then_some(setting)));
     service.annotations = annotated("", &[], &chosen).annotations;
@@ -146,6 +144,31 @@ mod addresses {
     fn replacing_every_node_without_floating_ip() {
         let given = Scenario::on(addresses()).alone().given(|w| w.put(guarded(&[NO_FLOATING_IP])));
         given.when(World::replace_nodes).search();
+    }
+
+    #[test]
+    fn restricting_one_of_two_services_without_floating_ip() {
+        let open = |name| annotated(name, &[80], &[INTERNAL, NO_FLOATING_IP]);
+        let given = Scenario::on(addresses()).given(move |w| w.put(open("api")));
+        given
+            .given(move |w| w.put(open("web")))
+            .when(|w| w.put(guarded(&[NO_FLOATING_IP])))
+            .search();
+    }
+
+    #[test]
+    fn a_node_joining_with_another_service_while_one_has_no_floating_ip() {
+        let given = Scenario::on(addresses()).given(|w| w.put(guarded(&[NO_FLOATING_IP])));
+        let both = |world: &mut World<MockAzure>| {
+            world.add_node();
+            world.put(annotated("api", &[80], &[INTERNAL]));
+        };
+        given.when(both).search();
+    }
+
+    #[test]
+    fn deleting_a_restricted_service_without_floating_ip() {
+        deletion(addresses(), guarded(&[NO_FLOATING_IP])).search();
     }
 
     #[test]

@@ -73,3 +73,64 @@ async fn a_rule_under_an_old_name_stays_only_while_it_is_wanted() {
     rig.delete(&web).await;
     assert_eq!(rig.cloud.leftovers(), [""; 0]);
 }
+
+#[tokio::test]
+async fn restricting_a_service_without_floating_ip_leaves_the_other_ports_of_the_nodes_open() {
+    let (rig, api) = (rig().await, annotated("api", &[80], &[INTERNAL, NO_FLOATING_IP]));
+    let web = annotated("web", &[80], &[INTERNAL, NO_FLOATING_IP, RANGE, DENY]);
+    let node = rig.add_node();
+    rig.apply(&api).await;
+
+    rig.apply(&web).await;
+
+    assert_eq!(sources(&rig, &api, 80), ["VirtualNetwork"]);
+    let port = web.ports[0].node_port.unwrap();
+    assert!(rig.cloud.describe().contains(&format!("deny * {port} from * to {}\n", node.ip)));
+}
+
+#[tokio::test]
+async fn the_nodes_in_gos_deny_all_rule_stay_in_it_and_new_ones_get_the_narrow_rule() {
+    let mut rig = rig().await;
+    let web = annotated("web", &[80], &[INTERNAL, NO_FLOATING_IP, RANGE, DENY]);
+    let (old, leaving) = (rig.add_node(), rig.add_node());
+    rig.apply(&web).await;
+    rig.cloud.edit("networkSecurityGroups/nsg", |group| {
+        let rule = &mut group["properties"]["securityRules"][1];
+        rule["name"] = "k8s-azure-lb_deny-all_IPv4".into();
+        rule["properties"]["destinationPortRanges"] = json!([]);
+        rule["properties"]["destinationPortRange"] = "*".into();
+    });
+    rig.assert_settled().await;
+
+    let new = rig.add_node();
+    rig.remove_node(&leaving);
+    rig.follow_nodes().await;
+
+    let (rules, port) = (rig.cloud.describe(), web.ports[0].node_port.unwrap());
+    assert!(rules.contains(&format!("deny * * from * to {}\n", old.ip)), "{rules}");
+    assert!(rules.contains(&format!("deny * {port} from * to {}\n", new.ip)), "{rules}");
+    rig.assert_settled().await;
+    rig.delete(&web).await;
+    assert_eq!(rig.cloud.leftovers(), [""; 0]);
+}
+
+#[tokio::test]
+async fn of_the_destinations_that_no_service_has_only_a_vacant_one_goes() {
+    let (rig, web) = (rig().await, annotated("web", &[80], &[INTERNAL, RANGE]));
+    rig.add_node();
+    rig.apply(&web).await;
+    let (own, stranger) = (rig.balancer(&web).address, rig.cloud.launch().ip);
+    let (vacant, distant) = ("10.225.7.7", "20.99.0.1");
+    rig.cloud.edit("networkSecurityGroups/nsg", |group| {
+        let rule = &mut group["properties"]["securityRules"][0]["properties"];
+        rule["destinationAddressPrefix"] = json!(null);
+        rule["destinationAddressPrefixes"] = json!([own, stranger, vacant, distant]);
+    });
+
+    rig.apply(&web).await;
+    rig.delete(&web).await;
+
+    let rules = rig.cloud.describe();
+    assert!(rules.contains(&format!("to {stranger}, {distant}\n")), "{rules}");
+    assert_eq!(rig.cloud.tap().count("GET CheckIPAddressAvailability"), 2);
+}

@@ -9,9 +9,10 @@ use serde_json::Value;
 
 use super::Round;
 use crate::Cloud;
-use crate::arm::{Fetched, Json, resource_id, scale_set_of, segment};
+use crate::arm::{Fetched, Json, is_about_content, resource_id, scale_set_of, segment};
 use crate::load_balancers::observe::Snapshot;
 use crate::load_balancers::plan::members::{self, Pool};
+use crate::load_balancers::plan::security_group::admit_nodes;
 use crate::load_balancers::plan::{Goal, Side, Task};
 use crate::machines::{self, SCALE_SETS};
 
@@ -77,7 +78,7 @@ impl<'a> Round<'a> {
     }
 
     /// Settles the members of each load balancer that a due Service is on.
-    pub(super) async fn follow_nodes(&mut self, snapshot: &Snapshot, fleet: &Fleet) {
+    pub(super) async fn follow_nodes(&mut self, snapshot: &mut Snapshot, fleet: &Fleet) {
         let config = &self.cloud.config;
         let Some(backends) = members::backends(config, &self.cluster) else { return };
         let is_on = |task: &Task, side| match &task.goal {
@@ -85,23 +86,29 @@ impl<'a> Round<'a> {
             Goal::Follow => self.former.get(&task.prefix).is_some_and(|f| f.sides.contains(&side)),
             Goal::Leave => false,
         };
-        let (mut pools, mut uids) = (Vec::new(), Vec::new());
+        let (mut sides, mut uids) = (Vec::new(), Vec::new());
         for (&side, balancer) in &snapshot.balancers {
             let due = self.uids(|task| is_on(task, side));
             if !due.is_empty()
                 && !Side::is_preconfigured(side, config)
                 && !balancer.is("sku/name", "Basic")
             {
-                let keep = members::admits_no_backend(self.facts(snapshot), side, &backends);
-                pools.extend(Pool::all(config, balancer).into_iter().map(|p| Pool { keep, ..p }));
+                sides.push((side, Pool::all(config, balancer)));
                 uids.extend(due);
             }
         }
+        let admitted = self.admit_nodes(snapshot, &uids).await;
+        let mut pools = Vec::new();
+        for (side, own) in sides {
+            let keep = members::admits_no_backend(self.facts(snapshot), side, &backends);
+            pools.extend(own.into_iter().map(|pool| Pool { keep, ..pool }));
+        }
         let mut work = self.work();
-        let outcome = match self.unguarded() {
-            Some(error) => Err(error),
-            None if config.pools_hold_addresses => work.hold_addresses(&pools, &backends).await,
-            None => work.hold_machines(&pools, fleet).await,
+        let outcome = match admitted {
+            // A rule that cannot grow is its own Service's trouble, and keeps no Node from the rest.
+            Err(error) if !is_about_content(&error) => Err(error),
+            _ if config.pools_hold_addresses => work.hold_addresses(&pools, &backends).await,
+            _ => work.hold_machines(&pools, fleet).await,
         };
         self.credit(&uids, work.changes);
         let Err(error) = outcome else { return };
@@ -110,6 +117,22 @@ impl<'a> Round<'a> {
             entry.error.get_or_insert(error.clone());
             entry.lacks_members = true;
         }
+    }
+
+    /// A Node that joined before the rules for node ports name it would be neither admitted nor
+    /// guarded.
+    async fn admit_nodes(&mut self, snapshot: &mut Snapshot, uids: &[Uid]) -> Result<()> {
+        let needed = !uids.is_empty() && self.former.values().any(|f| !f.node_ports.is_empty());
+        let Some(group) = snapshot.security_group.as_ref().filter(|_| needed) else {
+            return Ok(());
+        };
+        let facts = self.facts(snapshot);
+        let plan = |now: Option<&Value>| Ok(now.and_then(|now| admit_nodes(facts, now)));
+        let (after, changes) =
+            self.cloud.arm.update(self.mode, group.id(), Some(group.clone()), &plan).await?;
+        snapshot.security_group = after;
+        self.credit(uids, changes);
+        Ok(())
     }
 
     /// Azure deletes no load balancer whose pools a machine or a scale set names.

@@ -18,11 +18,11 @@ use super::observe::{self, Snapshot, required};
 use super::plan::balancer::{self, Stage};
 use super::plan::footprint::{self, Footprints};
 use super::plan::members::check_reachable;
-use super::plan::security_group::Stage as Security;
+use super::plan::security_group::{self, Stage as Security};
 use super::plan::{Errand, Facts, Goal, Side, Task, frontend, private_link, public_ip};
 use super::spec::{Spec, named_group};
+use super::vacancy;
 use crate::Cloud;
-use crate::arm::is_about_content;
 
 pub(super) struct Round<'a> {
     cloud: &'a Cloud,
@@ -100,6 +100,7 @@ impl<'a> Round<'a> {
     pub(super) async fn run(&mut self, snapshot: &mut Snapshot) -> Vec<Sequel> {
         self.prepare(snapshot).await;
         if !self.entries.is_empty() {
+            self.find_vacant(snapshot).await;
             let (cloud, cluster) = (self.cloud, self.cluster.clone());
             let wanted = self.entries.values().any(|entry| !entry.task.leaves());
             let fleet = OptionFuture::from(wanted.then(|| members::observe(cloud, &cluster)));
@@ -243,12 +244,20 @@ impl<'a> Round<'a> {
         }
     }
 
-    /// Why the security entries that name the Nodes could not follow them. Members then wait, since
-    /// a new one would be neither admitted nor guarded.
-    fn unguarded(&self) -> Option<Error> {
-        let mut errors =
-            self.entries.values().filter(|e| e.job.scope == Scope::Members).map(|e| &e.error);
-        errors.find_map(Option::clone).filter(|error| !is_about_content(error))
+    /// A crash can leave a security entry whose address nothing accounts for any more.
+    async fn find_vacant(&mut self, snapshot: &mut Snapshot) {
+        if self.tasks().iter().all(|task| task.follows()) {
+            return;
+        }
+        let unexplained = security_group::unexplained(self.facts(snapshot), &self.former);
+        match vacancy::among(self.cloud, unexplained).await {
+            Ok(vacant) => snapshot.vacant = vacant,
+            Err(error) => {
+                for entry in self.entries.values_mut().filter(|entry| !entry.task.follows()) {
+                    entry.error.get_or_insert(error.clone());
+                }
+            }
+        }
     }
 
     /// A Service whose new members may be missing keeps its way to the old ones: its former load

@@ -94,16 +94,21 @@ pub(crate) fn admits_no_backend(facts: Facts, side: Side, backends: &[Arc<Node>]
     !addresses.is_empty() && to_node_ports.any(|f| f.sides.contains(&side) && cut_off(f))
 }
 
+pub(super) fn has_members(facts: Facts, side: Side) -> bool {
+    let mut pools =
+        facts.snapshot.balancer(side).into_iter().flat_map(|lb| Pool::all(facts.config, lb));
+    pools.any(|pool| !pool.holders().is_empty() || !pool.resource.items(ADDRESSES).is_empty())
+}
+
 /// Refuses, while no Node is listed, to leave members for a path that only the Nodes could fill:
 /// the other load balancer, or node ports.
 pub(crate) fn check_reachable(facts: Facts, former: &Footprint, spec: &Spec) -> Result<()> {
     let to_node_ports = !spec.floating_ip && former.node_ports.is_empty();
-    let left = former.sides.iter().filter(|&&side| side != spec.side || to_node_ports);
-    let balancers = left.filter_map(|&side| facts.snapshot.balancer(side));
-    let mut pools = balancers.flat_map(|balancer| Pool::all(facts.config, balancer));
-    let filled =
-        |pool: Pool| !pool.holders().is_empty() || !pool.resource.items(ADDRESSES).is_empty();
-    if facts.cluster.nodes.is_empty() && !former.ports.is_empty() && pools.any(filled) {
+    let mut left = former.sides.iter().filter(|&&side| side != spec.side || to_node_ports);
+    if facts.cluster.nodes.is_empty()
+        && !former.ports.is_empty()
+        && left.any(|&side| has_members(facts, side))
+    {
         return Err(Error::unready(
             "the change would cut off the backends while no Node is listed",
         ));

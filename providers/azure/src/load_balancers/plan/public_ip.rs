@@ -31,9 +31,18 @@ fn retag(ip: &mut Value, [key, older]: Key, value: Option<&str>, change: Change)
 
 /// The Services of this cluster that hold the IP. There is none if it is somebody else's.
 pub(crate) fn holders<'a>(ip: &'a Value, cluster: &str) -> Vec<&'a str> {
-    let ours = tag(ip, CLUSTER).is_none_or(|name| name.eq_ignore_ascii_case(cluster));
-    let listed = tag(ip, SERVICES).filter(|_| ours).unwrap_or_default().split(',');
+    let listed =
+        tag(ip, SERVICES).filter(|_| !is_foreign(ip, cluster)).unwrap_or_default().split(',');
     listed.map(str::trim).filter(|name| !name.is_empty()).collect()
+}
+
+/// Whether the IP is attached to nothing, and not tagged for another cluster.
+pub(super) fn is_spare(ip: &Value, cluster: &str) -> bool {
+    ip.filled("properties/ipConfiguration/id").is_none() && !is_foreign(ip, cluster)
+}
+
+fn is_foreign(ip: &Value, cluster: &str) -> bool {
+    tag(ip, CLUSTER).is_some_and(|name| !name.eq_ignore_ascii_case(cluster))
 }
 
 pub(crate) fn address(ip: &Value) -> String {

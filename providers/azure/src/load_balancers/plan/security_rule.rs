@@ -12,6 +12,7 @@ use crate::arm::Json;
 use crate::load_balancers::spec::{INTERNET, Spec};
 
 const PREFIX: &str = "k8s-azure-lb";
+const ANY: &str = "*";
 pub(super) const PRIORITIES: RangeInclusive<u64> = 500..=4096;
 const DESTINATIONS: [&str; 2] = ["destinationAddressPrefix", "destinationAddressPrefixes"];
 const SOURCES: [&str; 2] = ["sourceAddressPrefix", "sourceAddressPrefixes"];
@@ -28,7 +29,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    fn allow(
+    fn new(
+        allow: bool,
         family: IpFamily,
         protocol: &str,
         sources: BTreeSet<String>,
@@ -36,23 +38,33 @@ impl Shape {
     ) -> Self {
         let hash =
             hex::encode(Md5::digest(format!("{protocol}_{}_{}", joined(&sources), joined(&ports))));
-        let name = format!("{PREFIX}_allow_{family}_{hash}");
-        Self { name, allow: true, protocol: protocol.into(), sources, ports }
+        let name = format!("{PREFIX}_{}_{family}_{hash}", if allow { "allow" } else { "deny" });
+        Self { name, allow, protocol: protocol.into(), sources, ports }
     }
 
-    fn deny(family: IpFamily) -> Self {
-        let (name, any) = (format!("{PREFIX}_deny-all_{family}"), BTreeSet::from(["*".to_owned()]));
-        Self { name, allow: false, protocol: "*".into(), sources: any.clone(), ports: any }
+    pub(super) fn deny_all(family: IpFamily) -> Self {
+        let (name, any) = (format!("{PREFIX}_deny-all_{family}"), BTreeSet::from([ANY.to_owned()]));
+        Self { name, allow: false, protocol: ANY.into(), sources: any.clone(), ports: any }
     }
 
-    /// The rules that the Service needs for one family.
-    pub(super) fn wanted(service: &Service, spec: &Spec, family: IpFamily) -> Vec<Self> {
+    /// Denies node ports. Kubernetes gives each number to one Service, whatever the protocol.
+    pub(super) fn deny(family: IpFamily, ports: impl Iterator<Item = u64>) -> Self {
+        let ports = ports.map(|port| port.to_string()).collect();
+        Self::new(false, family, ANY, [ANY.to_owned()].into(), ports)
+    }
+
+    pub(super) fn denies_all(&self) -> bool {
+        !self.allow && self.ports.contains(ANY)
+    }
+
+    /// The allow rules that the Service needs for one family.
+    pub(super) fn allows(service: &Service, spec: &Spec, family: IpFamily) -> Vec<Self> {
         let mut ports = BTreeMap::<_, BTreeSet<_>>::new();
         for port in &service.ports {
             let protocol = match port.protocol {
                 Protocol::Tcp => "Tcp",
                 Protocol::Udp => "Udp",
-                _ => "*",
+                _ => ANY,
             };
             let number = if spec.floating_ip { Some(port.port) } else { port.node_port };
             if let Some(number) = number {
@@ -65,10 +77,10 @@ impl Shape {
             tags.chain([ranges.map(ToString::to_string).collect()]).filter(|s| !s.is_empty());
         let allows = sources.flat_map(|sources| {
             ports.iter().map(move |(protocol, ports)| {
-                Self::allow(family, protocol, sources.clone(), ports.clone())
+                Self::new(true, family, protocol, sources.clone(), ports.clone())
             })
         });
-        allows.chain(spec.access.deny_others.then(|| Self::deny(family))).collect()
+        allows.collect()
     }
 
     pub(super) fn of(rule: &Value) -> Self {
@@ -90,7 +102,9 @@ impl Shape {
         ports.iter().any(|(protocol, port)| {
             *port == 0
                 || (self.ports.contains(&port.to_string())
-                    && (protocol == "all" || self.protocol.eq_ignore_ascii_case(protocol)))
+                    && (!self.allow
+                        || protocol == "all"
+                        || self.protocol.eq_ignore_ascii_case(protocol)))
         })
     }
 
@@ -116,9 +130,9 @@ impl Shape {
         rule.set("properties/access", if self.allow { "Allow" } else { "Deny" });
         rule.set("properties/direction", "Inbound");
         rule.set("properties/protocol", self.protocol.as_str());
-        rule.set("properties/sourcePortRange", "*");
+        rule.set("properties/sourcePortRange", ANY);
         write(rule, SOURCES, &self.sources, self.sources.len() == 1);
-        write(rule, PORTS, &self.ports, !self.allow);
+        write(rule, PORTS, &self.ports, self.denies_all());
     }
 }
 
@@ -159,7 +173,7 @@ mod tests {
     #[test]
     fn the_name_hashes_the_ports_sorted_as_text() {
         let ports = ["80".to_owned(), "443".to_owned()].into();
-        let shape = Shape::allow(IpFamily::V4, "Tcp", [INTERNET.to_owned()].into(), ports);
+        let shape = Shape::new(true, IpFamily::V4, "Tcp", [INTERNET.to_owned()].into(), ports);
         assert_eq!(shape.name, "k8s-azure-lb_allow_IPv4_556f7044ec033071ec0dfcf7cd85bc93");
     }
 }
