@@ -116,4 +116,12 @@ async fn with_its_own_flags_and_role_it_starts_a_cluster_of_one_unready_node_and
     })
     .await;
     assert!(!controller.log().contains("forbidden"), "{}", controller.log());
+
+    let mut flags = texts(&pod["containers"][0]["args"]);
+    flags.extend(
+        ["--leader-elect", "--service-account=kube-system/cloud-controller"].map(String::from),
+    );
+    let flags = Vec::from_iter(flags.iter().map(String::as_str));
+    let (_, report, log) = world.tool("doctor", world.command(), &flags).await;
+    assert!(report.contains("cloud-controller may do all that these flags need"), "{report}{log}");
 }

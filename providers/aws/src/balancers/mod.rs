@@ -6,6 +6,7 @@ mod attributes;
 mod classic;
 mod groups;
 mod inspection;
+mod limits;
 mod members;
 mod names;
 mod network;

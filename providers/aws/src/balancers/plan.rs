@@ -24,6 +24,7 @@ pub(super) struct Facts<'a> {
 
 /// Makes all of the load balancer as `spec` wants it.
 pub(super) fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
+    super::limits::check(facts, spec)?;
     let mut plan = Plan::default();
     let other = if spec.kind == Kind::Classic { Kind::Network } else { Kind::Classic };
     match (facts.seen.hostname(spec.kind), facts.seen.hostname(other)) {

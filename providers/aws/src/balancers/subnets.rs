@@ -50,13 +50,30 @@ fn resolve<'a>(site: &Site, all: &'a [Subnet], name: &str) -> Result<&'a Subnet>
     }
 }
 
-fn discover<'a>(site: &Site, all: &'a [Subnet], internal: bool) -> Result<Vec<&'a Subnet>> {
-    let usable = |subnet: &&Subnet| site.cluster.membership(&subnet.tags) != Membership::Foreign;
-    let mut candidates: Vec<_> = all.iter().filter(usable).collect();
-    if candidates.is_empty() {
-        candidates.extend(all.iter().filter(|s| Some(&s.id) == site.fallback_subnet.as_ref()));
+/// Why the subnet is no candidate, if it is none.
+pub(super) fn objection(
+    site: &Site,
+    all: &[Subnet],
+    subnet: &Subnet,
+    internal: bool,
+) -> Option<&'static str> {
+    let is_foreign = |subnet: &Subnet| site.cluster.membership(&subnet.tags) == Membership::Foreign;
+    let is_last_resort =
+        site.fallback_subnet.as_ref() == Some(&subnet.id) && all.iter().all(is_foreign);
+    if is_foreign(subnet) && !is_last_resort {
+        Some("it is tagged only for other clusters")
+    } else if subnet.at_edge {
+        Some("it is in a Local or Wavelength Zone")
+    } else if !internal && !subnet.public {
+        Some("it has no route to an internet gateway")
+    } else {
+        None
     }
-    candidates.retain(|subnet| (internal || subnet.public) && !subnet.at_edge);
+}
+
+fn discover<'a>(site: &Site, all: &'a [Subnet], internal: bool) -> Result<Vec<&'a Subnet>> {
+    let mut candidates: Vec<_> =
+        all.iter().filter(|subnet| objection(site, all, subnet, internal).is_none()).collect();
     let role = if internal { "kubernetes.io/role/internal-elb" } else { "kubernetes.io/role/elb" };
     candidates.sort_by_key(|s| (!s.tags.contains_key(role), !site.cluster.marks(&s.tags), &s.id));
     let mut by_zone = BTreeMap::new();

@@ -53,3 +53,31 @@ async fn more_ranges_than_a_group_holds_are_refused_and_the_old_ones_stay() {
     assert!(error.to_string().contains("RulesPerSecurityGroupLimitExceeded"), "{error}");
     assert_eq!(Vec::from_iter(&rig.balancer(&wide).listeners[&80].sources), ["203.0.113.0/24"]);
 }
+
+#[tokio::test]
+async fn a_limit_that_aws_never_raises_is_refused_before_any_write() {
+    let rig = rig().await;
+    let tagged = |count| {
+        let tags = Vec::from_iter((0..count).map(|n| format!("k{n}=v")));
+        scene::web(&[("additional-resource-tags", &tags.join(","))])
+    };
+    let with_ports = |count: u16| {
+        let mut service = scene::web(&[("type", "nlb")]);
+        service.ports = web(&Vec::from_iter(1..=count), &[]).ports;
+        service
+    };
+
+    for (service, said) in [
+        (with_ports(51), "51 listeners; AWS allows 50"),
+        (tagged(49), "51 tags, ours included; AWS allows 50"),
+    ] {
+        let error = rig.try_apply(&service).await.state.unwrap_err();
+        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(said), "{error}");
+    }
+
+    assert_eq!(rig.cloud.tap().writes(), []);
+    for largest in [with_ports(50), tagged(48)] {
+        rig.apply(&largest).await;
+        rig.delete(&largest).await;
+    }
+}

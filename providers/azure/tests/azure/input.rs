@@ -107,3 +107,18 @@ async fn a_full_route_table_refuses_only_the_routes_that_do_not_fit() {
     assert!(matches!(&errors[..], [error] if error.kind() == ErrorKind::Exhausted), "{errors:?}");
     assert_eq!(rig.cloud.routes().len(), 1);
 }
+
+#[tokio::test]
+async fn a_service_with_more_rules_than_a_load_balancer_holds_is_refused_alone() {
+    let rig = rig().await;
+    let wide = annotated("wide", &Vec::from_iter(1..=1501), &[INTERNAL]);
+    let due = [rig.put(&wide), rig.put(&annotated("web", &[8080], &[INTERNAL]))];
+
+    let reports = rig.settle(&due).await;
+
+    let error = reports[&due[0]].state.as_ref().unwrap_err();
+    assert!(error.to_string().contains("LoadBalancerRuleCountLimitReached"), "{error}");
+    assert_eq!(error.kind(), ErrorKind::Exhausted);
+    assert!(reports[&due[1]].state.is_ok());
+    assert!(rig.cloud.tap().count("PUT loadBalancers") <= 3);
+}

@@ -13,6 +13,7 @@ mod scale;
 mod search;
 mod security;
 mod setup;
+mod share_search;
 mod storage_accounts;
 
 use cloud_api::{ConfigFile, Result, Service, async_trait};

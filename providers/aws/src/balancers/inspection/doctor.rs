@@ -7,9 +7,8 @@ use cloud_api::{Finding, Survey};
 
 use super::Inventory;
 use crate::account::{Account, Site};
-use crate::balancers::observe;
 use crate::balancers::subnets::{self, Subnet};
-use crate::cluster_tag::Membership;
+use crate::balancers::{node_rules, observe};
 use crate::instances::Machine;
 use crate::routes::PodRoutes;
 
@@ -55,28 +54,20 @@ fn of_subnets(site: &Site, all: &[Subnet]) -> Vec<Finding> {
         [false, true].map(|internal| subnets::choose(site, all, &[], internal));
     let mut findings = Vec::new();
     for subnet in all {
-        let verdict = |chosen: &cloud_api::Result<Vec<&Subnet>>, needs_gateway: bool| match chosen
-            .iter()
-            .flatten()
-            .find(|chosen| chosen.zone == subnet.zone)
-        {
-            Some(chosen) if chosen.id == subnet.id => "chosen".to_owned(),
-            _ if site.cluster.membership(&subnet.tags) == Membership::Foreign => {
-                "not chosen, as it is tagged only for other clusters".into()
+        let verdict = |chosen: &cloud_api::Result<Vec<&Subnet>>, internal: bool| {
+            let winner = chosen.iter().flatten().find(|chosen| chosen.zone == subnet.zone);
+            match (subnets::objection(site, all, subnet, internal), winner) {
+                (Some(objection), _) => format!("not chosen, as {objection}"),
+                (None, Some(Subnet { id, .. })) if *id != subnet.id => {
+                    format!("not chosen, as {id} ranks higher by role tag, cluster tag or ID")
+                }
+                (None, _) => "chosen".to_owned(),
             }
-            _ if subnet.at_edge => "not chosen, as it is in a Local or Wavelength Zone".into(),
-            _ if needs_gateway && !subnet.public => {
-                "not chosen, as it has no route to an internet gateway".into()
-            }
-            rival => format!(
-                "not chosen, as {} ranks higher by role tag, cluster tag or ID",
-                rival.map_or("another", |r| &r.id)
-            ),
         };
         let mut message = format!(
             "internet-facing: {}; internal: {}",
-            verdict(&public, true),
-            verdict(&internal, false)
+            verdict(&public, false),
+            verdict(&internal, true)
         );
         if let Some(other) = site.cluster.rival(&subnet.tags) {
             message += &format!("; ours, though its legacy tag names {other}");
@@ -122,19 +113,16 @@ fn of_machine(site: &Site, inventory: &Inventory, machine: &Machine) -> Vec<Find
             "remove its KubernetesCluster tag".into(),
         );
     }
-    let tagged = machine
-        .groups
-        .iter()
-        .filter(|id| inventory.groups.get(*id).is_some_and(|g| cluster.marks(&g.tags)));
-    match (tagged.count(), machine.groups.join(", ")) {
-        (0, all) if machine.groups.len() > 1 => {
+    let candidates = node_rules::candidates(cluster, &inventory.groups, machine);
+    match (candidates.map(|ids| ids.len()), machine.groups.join(", ")) {
+        (None, all) => {
             note(
                 Problem,
                 format!("its security group is ambiguous: none of {all} is tagged"),
                 format!("tag one of them {key}=owned"),
             );
         }
-        (2.., all) => note(
+        (Some(2..), all) => note(
             Warning,
             format!("several of its security groups ({all}) are tagged"),
             format!("keep {key} on the one that should get the rules"),

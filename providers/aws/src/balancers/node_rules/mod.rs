@@ -9,7 +9,7 @@ mod writer;
 
 use std::collections::BTreeSet;
 
-pub(super) use self::plan::{for_classic, for_network, release};
+pub(super) use self::plan::{candidates, for_classic, for_network, release};
 pub(super) use self::writer::Writer;
 use super::groups::{Rule, Rules};
 

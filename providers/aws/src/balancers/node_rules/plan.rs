@@ -1,6 +1,6 @@
 //! Words each load balancer's request, and chooses the group of each Node that is to hold it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{CLIENT, HEALTH, Phase, REPLACES, Request, Uses};
 use crate::balancers::groups::{Group, Rule};
@@ -8,6 +8,8 @@ use crate::balancers::own_group;
 use crate::balancers::plan::Facts;
 use crate::balancers::spec::{EVERYONE, Kind, Spec};
 use crate::balancers::steps::{Plan, Stage, Step};
+use crate::cluster_tag::ClusterTag;
+use crate::instances::Machine;
 
 /// The group from which the Nodes admit a classic load balancer: the first tagged one, else the
 /// first. One that is yet to be made is ours, and so will be tagged.
@@ -161,7 +163,21 @@ fn close(facts: &Facts, mut request: Request, plan: &mut Plan) {
     }
 }
 
-/// One group for each Node: a tagged one, or else its only one.
+/// The machine's groups that could hold its rules: the tagged ones, or else its only one. `None` if
+/// it has several and none is tagged.
+pub(in crate::balancers) fn candidates<'a>(
+    cluster: &ClusterTag,
+    groups: &BTreeMap<String, Group>,
+    machine: &'a Machine,
+) -> Option<Vec<&'a String>> {
+    let is_tagged = |id: &&String| groups.get(*id).is_some_and(|group| cluster.marks(&group.tags));
+    match Vec::from_iter(machine.groups.iter().filter(is_tagged)) {
+        tagged if !tagged.is_empty() => Some(tagged),
+        _ => (machine.groups.len() < 2).then(|| machine.groups.iter().collect()),
+    }
+}
+
+/// One group for each Node.
 fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> {
     let (cluster, groups) = (&facts.site.cluster, &facts.seen.groups);
     let Some(backends) = facts.backends else {
@@ -171,12 +187,13 @@ fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> 
     };
     let (mut hosts, mut sorts) = (BTreeSet::new(), BTreeSet::new());
     for machine in backends.machines.iter().filter(|machine| sorts.insert(&machine.groups)) {
-        let own = machine.groups.iter().filter_map(|id| groups.get(id));
-        let rank = |g: &&Group| (!request.is_in(g), cluster.membership(&g.tags), g.id.clone());
-        match (own.filter(|g| cluster.marks(&g.tags)).min_by_key(rank), machine.groups.as_slice()) {
-            (Some(Group { id, .. }), _) | (None, [id]) => drop(hosts.insert(id.clone())),
-            (None, []) => {}
-            (None, _) => plan.warn(
+        let rank = |id: &&String| {
+            let group = groups.get(*id);
+            (group.map(|g| (!request.is_in(g), cluster.membership(&g.tags))), (*id).clone())
+        };
+        match candidates(cluster, groups, machine) {
+            Some(ids) => hosts.extend(ids.into_iter().min_by_key(rank).cloned()),
+            None => plan.warn(
                 "AmbiguousNodeSecurityGroup",
                 format!(
                     "no rule lets traffic reach {}: give one of its security groups the tag {}",
