@@ -1,12 +1,11 @@
 //! The machines behind Nodes.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{Address, Node, Result};
+use crate::{Address, Labels, Node, Result};
 
 /// Finds the instances of Nodes, many at a time.
 ///
@@ -85,7 +84,7 @@ pub struct Instance {
     pub addresses: Vec<Address>,
     /// More labels for the Node. They never overwrite one, and those in the `kubernetes.io` and
     /// `k8s.io` domains are dropped.
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     /// Whether it is stopped.
     pub shut_down: bool,
 }

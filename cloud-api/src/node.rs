@@ -1,9 +1,10 @@
 //! A Kubernetes Node, reduced to what a cloud needs.
 
-use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
+
+use crate::Labels;
 
 /// A machine of the cluster.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,7 +15,7 @@ pub struct Node {
     /// `spec.providerID`, unless it is empty. A provider then goes by the name.
     pub provider_id: Option<String>,
     /// All of its labels.
-    pub labels: BTreeMap<String, String>,
+    pub labels: Labels,
     /// `status.addresses`, in order.
     pub addresses: Vec<Address>,
     /// `spec.podCIDRs`.
@@ -29,7 +30,7 @@ impl Node {
         Self {
             name: name.into(),
             provider_id: None,
-            labels: BTreeMap::new(),
+            labels: Labels::default(),
             addresses: Vec::new(),
             pod_cidrs: Vec::new(),
             backend: true,

@@ -67,8 +67,9 @@ impl View for NodeView {
 
         let mut node = Node::new(metadata.name?);
         node.provider_id = spec.provider_id.filter(|id| !id.is_empty());
-        node.labels = metadata.labels.unwrap_or_default();
+        node.labels = metadata.labels.into_iter().flatten().collect();
         node.addresses = status.addresses.into_iter().filter_map(address).collect();
+        node.addresses.shrink_to_fit();
         node.pod_cidrs = spec.pod_cidrs.iter().flatten().filter_map(|c| c.parse().ok()).collect();
         node.backend = metadata.deletion_timestamp.is_none()
             && !taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT)

@@ -45,7 +45,7 @@ pub(crate) async fn local_instance(
     instance.region = Some(region);
     instance.instance_type = compute.filled("vmSize").map(str::to_owned);
     if let Some(domain) = compute.filled("platformSubFaultDomain") {
-        instance.labels.insert(SUB_FAULT_DOMAIN.into(), domain.into());
+        instance.labels = [(SUB_FAULT_DOMAIN, domain)].into();
     }
 
     let interface = answer.items("network/interface").first();

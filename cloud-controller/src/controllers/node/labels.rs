@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use cloud_api::Instance;
+use cloud_api::{Instance, Labels};
 
-type Labels = BTreeMap<String, String>;
+type Patch = BTreeMap<String, String>;
 
 /// The stable and the beta label for the type, the zone and the region.
 const TWINS: [(&str, &str); 3] = [
@@ -14,9 +14,10 @@ const TWINS: [(&str, &str); 3] = [
 ];
 
 /// The labels to set on a new Node that has `present`.
-pub(super) fn initial(present: &Labels, instance: &Instance, with_beta: bool) -> Labels {
-    let mut labels = instance.labels.clone();
-    labels.retain(|key, _| !present.contains_key(key) && !is_reserved(key));
+pub(super) fn initial(present: &Labels, instance: &Instance, with_beta: bool) -> Patch {
+    let new =
+        instance.labels.iter().filter(|(key, _)| !present.contains_key(key) && !is_reserved(key));
+    let mut labels: Patch = new.map(|(key, value)| (key.into(), value.into())).collect();
     let values = [&instance.instance_type, &instance.zone, &instance.region];
     for ((stable, beta), value) in TWINS.into_iter().zip(values) {
         let Some(value) = value.as_ref().filter(|value| !value.is_empty()) else { continue };
@@ -29,10 +30,10 @@ pub(super) fn initial(present: &Labels, instance: &Instance, with_beta: bool) ->
 }
 
 /// The stable labels that differ from their beta twins, with the twins' values.
-pub(super) fn out_of_step(labels: &Labels) -> Labels {
+pub(super) fn out_of_step(labels: &Labels) -> Patch {
     let lagging = |(stable, beta): (&str, &str)| {
         let value = labels.get(beta).filter(|&value| labels.get(stable) != Some(value))?;
-        Some((stable.to_owned(), value.clone()))
+        Some((stable.to_owned(), value.to_owned()))
     };
     TWINS.into_iter().filter_map(lagging).collect()
 }
@@ -46,7 +47,7 @@ fn is_reserved(key: &str) -> bool {
 mod tests {
     use super::*;
 
-    fn labels(pairs: &[(&str, &str)]) -> Labels {
+    fn labels<T: FromIterator<(String, String)>>(pairs: &[(&str, &str)]) -> T {
         pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect()
     }
 

@@ -3,6 +3,7 @@
 mod addresses;
 mod labels;
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use cloud_api::{
 use serde_json::{Value, json};
 
 use super::{Context, NODE_PACE, Ticker, Wake, answered, each, next};
-use crate::kubernetes::{NodeView, NodeWriter, UNINITIALIZED};
+use crate::kubernetes::{Delta, NodeView, NodeWriter, UNINITIALIZED};
 use crate::logging::Failures;
 use crate::metrics;
 
@@ -44,36 +45,41 @@ impl Controller {
         let mut changes = self.context.nodes.subscribe();
         let mut queue = self.context.queue::<String>("Nodes", NODE_PACE);
         let mut never = Ticker::new(Duration::ZERO, Duration::ZERO);
+        let mut news = Vec::new();
         loop {
             match next(&mut changes, &mut queue, &mut never).await {
-                Wake::Changed(delta) => match (delta.old, delta.new) {
-                    (old, Some(new)) if new.has_taint(UNINITIALIZED) => {
-                        if old.is_none_or(|old| is_worth_a_try(&old, &new)) {
-                            queue.add(new.name().to_owned());
-                        }
-                    }
-                    (_, Some(view)) | (Some(view), None) => queue.remove(&view.name().to_owned()),
-                    (None, None) => {}
-                },
+                Wake::Changed(delta) => news.extend(verdict(&delta)),
                 Wake::Due(names) => {
-                    let views = names.iter().filter_map(|name| self.context.nodes.get(name));
-                    let views = views.filter(|view| view.has_taint(UNINITIALIZED)).collect();
-                    let found = look_up(&*self.instances, views, Purpose::Initialise).await;
-                    let results = each(found, async |(view, answer)| {
-                        (view.name().to_owned(), self.initialise(&view, answer).await)
-                    });
-                    for (name, result) in results.await {
-                        queue.finish(
-                            name.clone(),
-                            format_args!("initialising Node {name}"),
-                            &result,
-                        );
+                    // A change that waited would keep two versions of its Node in memory.
+                    let mut batch = pin!(self.initialise_all(names));
+                    let results = loop {
+                        tokio::select! {
+                            results = &mut batch => break results,
+                            Some(delta) = changes.recv() => news.extend(verdict(&delta)),
+                        }
+                    };
+                    for (name, result) in results {
+                        let subject = format_args!("initialising Node {name}");
+                        queue.finish(name.clone(), subject, &result);
                     }
                     queue.end_batch();
                 }
                 Wake::Tick => {}
             }
+            for (name, is_due) in std::mem::take(&mut news) {
+                if is_due { queue.add(name) } else { queue.remove(&name) }
+            }
         }
+    }
+
+    async fn initialise_all(&self, names: Vec<String>) -> Vec<(String, Result<()>)> {
+        let views = names.into_iter().filter_map(|name| self.context.nodes.get(&name));
+        let views = views.filter(|view| view.has_taint(UNINITIALIZED)).collect();
+        let found = look_up(&*self.instances, views, Purpose::Initialise).await;
+        each(found, async |(view, answer)| {
+            (view.name().to_owned(), self.initialise(&view, answer).await)
+        })
+        .await
     }
 
     /// The taint goes last, so that a crash at any point leaves a Node that is tried again.
@@ -150,6 +156,18 @@ impl Controller {
     }
 }
 
+/// The Node's name, and whether it is now due or needs no more tries. `None` if nothing follows.
+fn verdict(Delta { old, new }: &Delta<NodeView>) -> Option<(String, bool)> {
+    match (old, new) {
+        (old, Some(new)) if new.has_taint(UNINITIALIZED) => old
+            .as_ref()
+            .is_none_or(|old| is_worth_a_try(old, new))
+            .then(|| (new.name().into(), true)),
+        (_, Some(view)) | (Some(view), None) => Some((view.name().into(), false)),
+        (None, None) => None,
+    }
+}
+
 /// Whether a change of an uninitialised Node could change the answer. Our own write of its
 /// addresses could not.
 fn is_worth_a_try(old: &NodeView, new: &NodeView) -> bool {
@@ -216,7 +234,7 @@ pub(crate) fn describe(
         labels::out_of_step(&node.labels)
     };
     for (key, value) in labels {
-        change = change.field(&key, node.labels.get(&key).map_or("", String::as_str), value);
+        change = change.field(&key, node.labels.get(&key).unwrap_or_default(), value);
     }
     if let Some(addresses) = addresses::changed(view, &instance.addresses)? {
         let list = |all: &[Address]| {

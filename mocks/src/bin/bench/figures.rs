@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use cloud_mocks::process::{Process, run};
+use cloud_mocks::process::Process;
 use cloud_mocks::tap::{Call, Tap};
 
 #[derive(Clone, Debug, Default)]
@@ -61,12 +61,14 @@ impl Stopwatch {
     }
 }
 
+/// The scheduler counts in nanoseconds, where `stat` has hundredths of a second. It counts by
+/// thread, and the threads that do either controller's work last as long as the process.
 fn cpu_seconds(process: &Process) -> f64 {
-    let stat = std::fs::read_to_string(format!("/proc/{}/stat", process.id())).unwrap();
-    let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
-    let per_second: f64 =
-        run(std::process::Command::new("getconf").arg("CLK_TCK")).trim().parse().unwrap();
-    user_and_system.map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / per_second
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.id())).unwrap();
+    let stats = threads
+        .flatten()
+        .filter_map(|it| std::fs::read_to_string(it.path().join("schedstat")).ok());
+    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
 }
 
 /// Prints a table of runs. If there are two, a last row has the first divided by the second.

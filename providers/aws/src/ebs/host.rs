@@ -71,8 +71,8 @@ impl Ec2Host {
         let node = &self.options.node;
         Some(Facts {
             id: node.provider_id.as_ref()?.rsplit('/').next()?.to_owned(),
-            zone: node.labels.get(ZONE)?.clone(),
-            instance_type: node.labels.get("node.kubernetes.io/instance-type")?.clone(),
+            zone: node.labels.get(ZONE)?.into(),
+            instance_type: node.labels.get("node.kubernetes.io/instance-type")?.into(),
             outpost: String::new(),
             volumes: 1,
             interfaces: 1,

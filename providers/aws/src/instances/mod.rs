@@ -10,12 +10,17 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use cloud_api::{Instance, Instances, Lookup, Node, Purpose, Result};
+use futures::{StreamExt, stream};
 
 pub(crate) use self::find::find;
 pub(crate) use self::locator::Locator;
 pub(crate) use self::machine::{Machine, by_id};
 use self::topology::Topology;
 use crate::account::Account;
+use crate::api::FILTER_VALUES;
+
+/// The SDK's description of an instance is many times the size of what we keep of it.
+const CHUNKS_AT_ONCE: usize = 2;
 
 pub(crate) struct Ec2Instances {
     account: Arc<Account>,
@@ -37,11 +42,8 @@ impl Ec2Instances {
         instance.shut_down = machine.state == "stopped";
         instance
     }
-}
 
-#[async_trait]
-impl Instances for Ec2Instances {
-    async fn look_up(
+    async fn look_up_some(
         &self,
         nodes: &[Arc<Node>],
         purpose: Purpose,
@@ -60,5 +62,18 @@ impl Instances for Ec2Instances {
             Ok(Lookup::Found(instance))
         };
         nodes.iter().zip(machines).map(answer).collect()
+    }
+}
+
+#[async_trait]
+impl Instances for Ec2Instances {
+    async fn look_up(
+        &self,
+        nodes: &[Arc<Node>],
+        purpose: Purpose,
+    ) -> Vec<Result<Lookup<Instance>>> {
+        let chunks: Vec<_> =
+            nodes.chunks(FILTER_VALUES).map(|some| self.look_up_some(some, purpose)).collect();
+        stream::iter(chunks).buffered(CHUNKS_AT_ONCE).concat().await
     }
 }

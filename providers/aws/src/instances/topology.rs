@@ -1,9 +1,9 @@
 //! The labels that place a Node in AWS's network: its zone ID and its network nodes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::time::Duration;
 
-use cloud_api::{Error, Node, Result};
+use cloud_api::{Error, Labels, Node, Result};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -18,8 +18,6 @@ const IDS_PER_CALL: usize = 100;
 const MEMORY: Duration = Duration::from_secs(24 * 3600);
 /// Stands for all instances in [`Topology::futile`].
 const ALL: &str = "";
-
-type Labels = BTreeMap<String, String>;
 
 #[derive(Default)]
 pub(super) struct Topology {
@@ -43,12 +41,12 @@ impl Topology {
             futures::join!(self.zone_ids(&account.apis, &no_zone), self.layers(account, no_layers));
         let labels = |node: &Node, machine: &Machine| {
             let layers = layers.get(&machine.id).cloned().transpose()?.unwrap_or_default();
-            let mut labels: Labels = (1..).map(|n| format!("{LAYER}{n}")).zip(layers).collect();
+            let mut labels: Vec<_> = (1..).map(|n| format!("{LAYER}{n}")).zip(layers).collect();
             if !node.labels.contains_key(ZONE_ID) {
                 let id = zone_ids.as_ref().map_err(Error::clone)?.get(&machine.zone);
                 labels.extend(id.map(|id| (ZONE_ID.to_owned(), id.clone())));
             }
-            Ok(labels)
+            Ok(Labels::from_iter(labels))
         };
         nodes.iter().map(|(node, machine)| (node.name.clone(), labels(node, machine))).collect()
     }

@@ -116,9 +116,7 @@ const CREATION: &[Effect] = &[
 #[tokio::test]
 async fn every_annotation_takes_effect_on_a_new_and_on_a_live_load_balancer() {
     let (mut rig, machine) = scene("").await;
-    rig.edit_node(&machine, |n| {
-        n.labels = [("pool".into(), "edge".into()), ("gpu".into(), "1".into())].into()
-    });
+    rig.edit_node(&machine, |n| n.labels = [("pool", "edge"), ("gpu", "1")].into());
     rig.cloud
         .set_tags("subnet-0004", &[("Name", "private"), ("kubernetes.io/role/internal-elb", "")]);
     rig.cloud.add_group("sg-user", &[]);
@@ -280,7 +278,7 @@ async fn only_nodes_with_all_the_target_labels_are_members() {
     let inner = rig.add_node();
     rig.add_node();
     for (machine, pool) in [(&edge, "edge"), (&inner, "inner")] {
-        rig.edit_node(machine, |node| node.labels = [("pool".into(), pool.into())].into());
+        rig.edit_node(machine, |node| node.labels = [("pool", pool)].into());
     }
     for (labels, members) in [("pool=edge", 1), ("pool", 2), ("pool,gpu", 0)] {
         rig.apply(&web(&[("target-node-labels", labels)])).await;

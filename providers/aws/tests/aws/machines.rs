@@ -60,7 +60,7 @@ async fn a_node_gets_its_zone_id_and_its_network_nodes() {
 async fn a_type_without_topology_is_asked_about_once() {
     let (rig, first) = scene("").await;
     for machine in [first, rig.add_node()] {
-        assert_eq!(found(&rig, &machine.node_name).await.labels.len(), 1);
+        assert_eq!(found(&rig, &machine.node_name).await.labels.iter().count(), 1);
     }
     assert_eq!(
         [TOPOLOGY, "DescribeAvailabilityZones"].map(|call| rig.cloud.tap().count(call)),

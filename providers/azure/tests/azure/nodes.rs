@@ -21,7 +21,7 @@ async fn every_kind_of_machine_joins_leaves_and_survives_a_change_of_pool_type()
     let set = rig.cloud.get(&resource_id("Microsoft.Compute/virtualMachineScaleSets/pool"));
     assert!(set.to_string().contains("backendAddressPools/prod"));
     rig.edit_node(&machines[3], |n| {
-        drop(n.labels.insert("node-role.kubernetes.io/control-plane".into(), "".into()))
+        n.labels = [("node-role.kubernetes.io/control-plane", "")].into()
     });
 
     for pools in ["nodeIPConfiguration", "nodeIP", "nodeIPConfiguration"] {
