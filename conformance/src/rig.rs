@@ -181,7 +181,8 @@ impl<C: MockCloud> Rig<C> {
             }
             tokio::time::sleep(wait).await;
         }
-        panic!("still pending after {PATIENCE} rounds: {due:?}");
+        let last = self.cloud.tap().writes().pop();
+        panic!("still pending after {PATIENCE} rounds: {due:?}; the last write was {last:?}");
     }
 
     /// Puts and settles one Service, whatever comes of it.

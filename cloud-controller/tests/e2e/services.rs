@@ -13,6 +13,7 @@ const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
 on_both_clouds!(
     a_service_is_served_changed_adopted_after_a_restart_and_deleted,
     members_follow_the_nodes_that_may_be_backends,
+    heartbeats_of_ready_nodes_cost_no_call,
     only_unclassed_load_balancers_are_ours_and_type_changes_are_followed,
     a_service_that_cannot_be_served_says_why_and_harms_nothing,
     a_refusal_of_the_cloud_reaches_the_events_and_is_retried,
@@ -113,6 +114,27 @@ async fn members_follow_the_nodes_that_may_be_backends(world: World<impl MockClo
     world.cluster.delete(&node_path(&unready)).await;
     reaches(&world, &web, &[&labelled, &tainted]).await;
     world.event("web", "UpdatedLoadBalancer").await;
+}
+
+async fn heartbeats_of_ready_nodes_cost_no_call(world: World<impl MockCloud>) {
+    let first = world.start(&[]);
+    let machine = world.add_node().await;
+    reaches(&world, &world.expose("web", json!({})).await, &[&machine]).await;
+    world.quiet().await;
+    drop(first);
+    let flags = ["--resync-period=0", "--node-monitor-period=100ms"];
+    let _controller = world.start_without_writes(world.command().args(flags)).await;
+    world.cloud.tap().forget();
+
+    for second in 0..10 {
+        let at = format!("2026-01-01T00:00:0{second}Z");
+        let beat = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": at});
+        let status = json!({"status": {"conditions": [beat]}});
+        world.cluster.patch(&format!("{}/status", node_path(&machine)), &status).await;
+    }
+    world.quiet().await;
+
+    assert_eq!(world.cloud.tap().calls(), []);
 }
 
 async fn only_unclassed_load_balancers_are_ours_and_type_changes_are_followed(

@@ -175,7 +175,9 @@ fn check<C: Inspect>(
             sleep(LAG).await;
             world.resync();
         }
-        Violation::unless_same(1, &expected, &come_to_rest(start, &mut world).await?)?;
+        let mut states = [expected, come_to_rest(start, &mut world).await?];
+        states.iter_mut().for_each(|state| state.retain(|fact| !C::is_of_the_past(fact)));
+        Violation::unless_same(1, &states[0], &states[1])?;
         pass_once_more(start, &mut world).await
     });
     checked.map_err(|violation| violation.with_calls(&tap.calls()))
@@ -206,11 +208,13 @@ pub fn histories<C: Inspect>(target: Target<C>, flavour: Flavour, cases: u32) {
     let pagings = select(&[Paging::Usual, Paging::Single, Paging::EmptyFirst]);
     let outcome = runner.run(&(pagings, vec(steps(), 1..=6)), |history| {
         check(&start, flavour, &history)
-            .map_err(|violation| TestCaseError::fail(format!("{violation}\n{history:?}")))
+            .map_err(|violation| TestCaseError::fail(violation.to_string()))
     });
     match outcome {
         Ok(()) => println!("searched {cases} histories"),
-        Err(proptest::test_runner::TestError::Fail(reason, _)) => panic!("{reason}"),
+        Err(proptest::test_runner::TestError::Fail(reason, history)) => {
+            panic!("{reason}\n{history:?}")
+        }
         Err(error) => panic!("{error}"),
     }
 }

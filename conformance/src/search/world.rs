@@ -160,7 +160,8 @@ impl<C: Inspect> World<C> {
 
     /// Starts a machine and adds its Node, which has a pod range.
     pub fn add_node(&mut self) {
-        let machine = (self.launch)(&self.rig.cloud);
+        // An instance of a scale set is in the pool from its start, by no write of the provider's.
+        let machine = self.outside(self.launch);
         let range = format!("10.244.{}.0/24", self.books.launched).parse().unwrap();
         self.rig.join(&machine);
         self.rig.edit_node(&machine, |node| node.pod_cidrs = vec![range]);
@@ -222,9 +223,10 @@ impl<C: Inspect> World<C> {
         self.outside(|cloud| cloud.tamper(service(name, &[]).uid.as_str(), tampering));
     }
 
-    fn outside(&self, edit: impl FnOnce(&C)) {
-        edit(&self.rig.cloud);
+    fn outside<T>(&self, edit: impl FnOnce(&C) -> T) -> T {
+        let outcome = edit(&self.rig.cloud);
         self.watch.lock().look(&*self.rig.cloud);
+        outcome
     }
 
     fn start(&mut self, duty: Duty) {

@@ -86,9 +86,11 @@ impl Store {
         sources
     }
 
+    /// Like any other write, a deletion counts from when it is accepted.
     pub(super) fn rules_of<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a Value> {
-        let rules =
-            self.all("loadBalancers").flat_map(|balancer| children(balancer, "loadBalancingRules"));
+        let stays = |balancer: &&Value| balancer["properties"]["provisioningState"] != "Deleting";
+        let balancers = self.all("loadBalancers").filter(stays);
+        let rules = balancers.flat_map(|balancer| children(balancer, "loadBalancingRules"));
         rules.filter(move |rule| text(&rule["name"]).starts_with(prefix))
     }
 

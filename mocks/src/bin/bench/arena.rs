@@ -46,6 +46,9 @@ pub trait Ground: MockCloud + Sized {
 
     /// The least that the cloud allows for creating so many Services at once.
     fn least_for(services: usize) -> String;
+
+    /// The least for checking so many settled Services, and for creating one more.
+    fn least_beside(services: usize) -> [String; 2];
 }
 
 impl Ground for MockAws {
@@ -81,6 +84,20 @@ impl Ground for MockAws {
         let each = services / 2;
         format!("{} writes, {} s", each * (4 + 3 + 2) + 1, (each * 4).saturating_sub(40) / 10)
     }
+
+    /// No listing shows a classic load balancer's attributes, or a network one's attributes,
+    /// listeners and targets. A new one needs its group, then itself, then its settings.
+    fn least_beside(services: usize) -> [String; 2] {
+        let each = services / 2;
+        [
+            format!(
+                "{} reads beside the listings, {} s",
+                each * 4,
+                (each * 3).saturating_sub(40) / 10
+            ),
+            format!("5 writes, {:.2} s", 3.0 * LATENCY.as_secs_f64()),
+        ]
+    }
 }
 
 impl Ground for MockAzure {
@@ -114,6 +131,15 @@ impl Ground for MockAzure {
     /// The addresses, then the security group, then the load balancer.
     fn least_for(services: usize) -> String {
         format!("{} writes beside those of the pool, {} s", services + 2, 3 * OPERATION.as_secs())
+    }
+
+    /// The pages of public IPs, beside the load balancer and the security group.
+    fn least_beside(services: usize) -> [String; 2] {
+        let pages = services.div_ceil(100);
+        [
+            format!("{} reads, {:.2} s", pages + 2, pages as f64 * LATENCY.as_secs_f64()),
+            format!("3 writes, {} s", 3 * OPERATION.as_secs()),
+        ]
     }
 }
 

@@ -54,7 +54,10 @@ pub async fn restart<C: Ground>() {
     };
     let (ours, go) = (run(Ours).await, run(Go).await);
     table("A restart on 250 settled Services", &[("Ours", &ours.0), ("Go", &go.0)]);
+    let [to_check, to_create] = C::least_beside(250);
+    println!("\nThe least possible: {to_check}.");
     table("One new Service beside them", &[("Ours", &ours.1), ("Go", &go.1)]);
+    println!("\nThe least possible: {to_create}.");
 }
 
 pub async fn small_cluster<C: Ground>() {
@@ -79,4 +82,6 @@ pub async fn small_cluster<C: Ground>() {
         "20 Nodes and 20 Services, idle but for a heartbeat from each Node each second",
         &[("Ours", &ours), ("Go", &go)],
     );
+    let operations = Vec::from_iter(ours.calls.iter().map(|call| call.operation.as_str()));
+    println!("\nOur calls: {operations:?}.");
 }

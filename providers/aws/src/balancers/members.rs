@@ -113,6 +113,14 @@ impl Directory {
         Ok(Some(backends))
     }
 
+    /// Those of the instances that a target group would take.
+    pub async fn running(&self, account: &Account, mut ids: Ids) -> Result<Ids> {
+        let mut known = self.0.lock().await;
+        refresh(account, &mut known, ids.iter()).await?;
+        ids.retain(|id| matches!(known.get(id), Some((_, Some(m))) if m.state == "running"));
+        Ok(ids)
+    }
+
     /// Has everything read again, after AWS refused an instance.
     pub async fn distrust(&self) {
         self.0.lock().await.retain(|_, (_, machine)| machine.is_none());

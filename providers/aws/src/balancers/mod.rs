@@ -185,6 +185,10 @@ impl Balancers {
             job.report.warnings.extend(self.warn_of_tags());
         }
         let backends = self.directory.backends(account, &job.batch.cluster.now(), service).await?;
+        if backends.is_none() && everything {
+            let members = seen.target_groups.iter().flat_map(|group| group.members.clone());
+            seen.running_targets = self.directory.running(account, members.collect()).await?;
+        }
         job.report.warnings.extend(backends.iter().flat_map(|backends| backends.warnings.clone()));
         let facts = Facts { backends: backends.as_ref(), ..self.facts(service, &seen) };
 

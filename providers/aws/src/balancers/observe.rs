@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::attributes::Attributes;
 use super::classic::{self, Classic};
 use super::groups::{self, Groups};
+use super::members::Ids;
 use super::network::{self, Network, TargetGroup};
 use super::node_rules::Uses;
 use super::spec::{Kind, Spec};
@@ -28,6 +29,8 @@ pub(super) struct Seen {
     pub classic: Option<Classic>,
     pub network: Option<Network>,
     pub target_groups: Vec<TargetGroup>,
+    /// Their members that still run. Read only while the cluster has no Node.
+    pub running_targets: Ids,
     pub groups: Arc<Groups>,
     pub subnets: Arc<Vec<Subnet>>,
     /// What all other load balancers use.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cloud_api::{Mode, Scope, State, TrafficPolicy};
+use cloud_api::{Mode, Scope, TrafficPolicy};
 use cloud_conformance::service;
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::tap::{Fault, Refusal};
@@ -78,26 +78,6 @@ async fn subnets_shared_with_another_cluster_are_used_and_its_own_is_not() {
         [0, 1, 2, 3, 4].map(|n| text.contains(&format!("subnet-000{n}"))),
         [false, true, true, true, false]
     );
-}
-
-#[tokio::test]
-async fn a_burst_of_services_shares_its_reads_and_its_node_rule_writes() {
-    let mut rig = rig().await;
-    rig.add_node();
-    rig.cloud.limit_rates();
-    let kind = |n: usize| [("type", ["", "nlb"][n % 2])];
-    let due: Vec<_> = (0..40)
-        .map(|n| rig.put(&annotated(service(&format!("web-{n}"), &[80]), &kind(n))))
-        .collect();
-
-    let reports = rig.settle(&due).await;
-
-    assert!(reports.values().all(|report| matches!(report.state, Ok(State::Ready(_)))));
-    let creating = rig.cloud.tap().calls().len();
-    tokio::time::sleep(Duration::from_secs(60)).await;
-    rig.assert_settled().await;
-    let restarting = rig.cloud.tap().calls().len();
-    assert!(creating <= 200 && restarting <= 90, "{creating} and {restarting} calls");
 }
 
 #[tokio::test]
@@ -201,4 +181,18 @@ async fn an_instance_that_ec2_does_not_list_yet_still_becomes_a_member() {
     rig.add_node();
     rig.follow_nodes().await;
     assert_eq!(rig.balancer(&web(&[])).listeners[&80].members.len(), 2);
+}
+
+#[tokio::test]
+async fn while_no_node_is_listed_a_new_target_group_takes_the_old_targets_that_still_run() {
+    let (rig, ended) = scene("").await;
+    let running = rig.add_node();
+    rig.apply(&web(&[NLB])).await;
+    rig.cloud.terminate(&ended);
+    rig.edit(|cluster| cluster.nodes.clear());
+    let moved = annotated(service("web", &[443]), &[NLB]);
+
+    rig.apply(&moved).await;
+
+    assert!(rig.balancer(&moved).listeners[&443].members.iter().eq([&running.node_name]));
 }

@@ -11,6 +11,7 @@ mod groups;
 mod input;
 mod machines;
 mod probes;
+mod scale;
 mod scene;
 mod search;
 

@@ -157,6 +157,12 @@ mod addresses {
     }
 
     #[test]
+    fn lifting_a_restriction_and_adding_a_port_without_floating_ip() {
+        let open = annotated("web", &[80, 443], &[INTERNAL, NO_FLOATING_IP]);
+        edit(addresses(), guarded(&[NO_FLOATING_IP]), open).search();
+    }
+
+    #[test]
     fn a_node_joining_with_another_service_while_one_has_no_floating_ip() {
         let given = Scenario::on(addresses()).given(|w| w.put(guarded(&[NO_FLOATING_IP])));
         let both = |world: &mut World<MockAzure>| {

@@ -5,7 +5,7 @@ use cloud_api::{Action, Change, Cluster, Service};
 use super::{Step, TargetGroup};
 use crate::account::Site;
 use crate::balancers::attributes::{self, Attributes};
-use crate::balancers::members::{self, Ids, Moves};
+use crate::balancers::members::{self, Moves};
 use crate::balancers::names::{self, Shape};
 use crate::balancers::plan::Facts;
 use crate::balancers::spec::{Listener, Spec};
@@ -145,9 +145,7 @@ pub(super) fn move_members(facts: &Facts, group: &TargetGroup, plan: &mut Plan) 
         Some(backends) => backends.moves(&group.members, true),
         // With no word from the cluster, a new group gets the members of the others.
         None if group.balancer.is_none() => {
-            let all: Ids =
-                facts.seen.target_groups.iter().flat_map(|g| g.members.clone()).collect();
-            Moves { join: &all - &group.members, ..Moves::default() }
+            Moves { join: &facts.seen.running_targets - &group.members, ..Moves::default() }
         }
         None => Moves::default(),
     };

@@ -71,15 +71,18 @@ impl Plan<'_> {
             return spec.map(|spec| self.entries_of_spec(task, &spec)).unwrap_or_default();
         }
         let mut entries = Vec::new();
-        for (shape, named) in observed {
-            let (family, machines) =
-                (shape.family(), self.machines(shape.family(), Some(footprint)));
-            let shut = !self.shut_off(family).is_disjoint(&named);
-            if !shape.allow || (shut && self.may_deny(&task.prefix, footprint)) {
+        for family in [IpFamily::V4, IpFamily::V6] {
+            let (machines, shut) = (self.machines(family, Some(footprint)), self.shut_off(family));
+            let mut is_shut = !shut.is_disjoint(&machines);
+            for (shape, named) in observed.iter().filter(|(shape, _)| shape.family() == family) {
+                let to = if shape.allow { machines.clone() } else { &machines - &shut };
+                entries.push((shape.clone(), to));
+                is_shut |= !shut.is_disjoint(named);
+            }
+            if is_shut && self.may_deny(&task.prefix, footprint) {
                 let ports = footprint.node_ports.iter().map(|(_, port)| *port);
                 entries.extend(self.guard(family, ports, &machines));
             }
-            entries.extend(shape.allow.then_some((shape, machines)));
         }
         entries
     }
