@@ -128,9 +128,9 @@ impl Ground for MockAzure {
         self.launch_as(Kind::Uniform)
     }
 
-    /// The addresses, then the security group, then the load balancer.
+    /// The addresses, then the security group beside the load balancer.
     fn least_for(services: usize) -> String {
-        format!("{} writes beside those of the pool, {} s", services + 2, 3 * OPERATION.as_secs())
+        format!("{} writes beside those of the pool, {} s", services + 2, 2 * OPERATION.as_secs())
     }
 
     /// The pages of public IPs, beside the load balancer and the security group.
@@ -138,7 +138,7 @@ impl Ground for MockAzure {
         let pages = services.div_ceil(100);
         [
             format!("{} reads, {:.2} s", pages + 2, pages as f64 * LATENCY.as_secs_f64()),
-            format!("3 writes, {} s", 3 * OPERATION.as_secs()),
+            format!("3 writes, {} s", 2 * OPERATION.as_secs()),
         ]
     }
 }

@@ -57,7 +57,10 @@ impl Stopwatch {
             .find_map(|line| line.strip_prefix("VmHWM:"))
             .expect("the controller runs");
         let peak_mib = peak.trim_end_matches("kB").trim().parse::<f64>().unwrap() / 1024.0;
-        Figures { seconds, calls, peak_mib, cpu_seconds: cpu_seconds(process) - self.cpu_seconds }
+        let cpu_seconds = cpu_seconds(process) - self.cpu_seconds;
+        let figures = Figures { seconds, calls, peak_mib, cpu_seconds };
+        eprintln!("measured {:.2?}", figures.columns());
+        figures
     }
 }
 

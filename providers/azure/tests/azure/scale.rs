@@ -54,7 +54,7 @@ async fn beside_250_services_a_restart_takes_a_few_reads_and_a_new_one_three_ope
     println!("{reads} reads on restart, {:?} for a new Service", started.elapsed());
     assert!(reads <= 10);
     assert_eq!(rig.cloud.tap().writes().len(), 3);
-    assert!(started.elapsed() < Duration::from_secs(4));
+    assert!(started.elapsed() < Duration::from_secs(3));
 }
 
 #[tokio::test]

@@ -163,6 +163,26 @@ mod addresses {
     }
 
     #[test]
+    fn creating_a_restricted_service_without_floating_ip_as_the_nodes_are_replaced_or_unlisted() {
+        let given =
+            || Scenario::on(addresses()).given(|w| w.put(annotated("api", &[80], &[INTERNAL])));
+        let replaced = given().when(|w| {
+            w.replace_nodes();
+            w.put(guarded(&[NO_FLOATING_IP]));
+        });
+        replaced.search();
+        let unlisted = given().when(|w| {
+            w.edit_caches(|cluster| cluster.nodes.clear());
+            w.put(guarded(&[NO_FLOATING_IP]));
+        });
+        let listed_again = unlisted.meanwhile(|w| {
+            w.machines().iter().for_each(|machine| w.rig.join(machine));
+            w.resync();
+        });
+        listed_again.search();
+    }
+
+    #[test]
     fn a_node_joining_with_another_service_while_one_has_no_floating_ip() {
         let given = Scenario::on(addresses()).given(|w| w.put(guarded(&[NO_FLOATING_IP])));
         let both = |world: &mut World<MockAzure>| {

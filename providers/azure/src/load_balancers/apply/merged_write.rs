@@ -1,6 +1,8 @@
 //! Writes a shared resource once for many Services, and finds the one that Azure refuses.
 
-use cloud_api::{Error, Result, Uid};
+use std::collections::BTreeMap;
+
+use cloud_api::{Change, Error, Result, Uid};
 use serde_json::Value;
 
 use super::Round;
@@ -47,9 +49,7 @@ impl Round<'_> {
             let writers: Vec<_> = changes.keys().cloned().collect();
             let Err(error) = self.commit(snapshot, target, &id, edit, &writers).await else {
                 groups.passed();
-                for (uid, changes) in changes {
-                    self.entries.entry(uid).and_modify(|entry| entry.job.changes.extend(changes));
-                }
+                self.record(changes);
                 continue;
             };
             let again = is_stale(&error) && replans < MAX_REPLANS;
@@ -72,7 +72,13 @@ impl Round<'_> {
         }
     }
 
-    fn plan(&self, snapshot: &Snapshot, target: Target, group: &[Uid]) -> Merged {
+    pub(super) fn record(&mut self, changes: BTreeMap<Uid, Vec<Change>>) {
+        for (uid, changes) in changes {
+            self.entries.entry(uid).and_modify(|entry| entry.job.changes.extend(changes));
+        }
+    }
+
+    pub(super) fn plan(&self, snapshot: &Snapshot, target: Target, group: &[Uid]) -> Merged {
         let entries = group.iter().filter_map(|uid| self.entries.get(uid));
         let tasks: Vec<_> = entries.filter(|e| !e.job.is_abandoned()).map(|e| &e.task).collect();
         match target {

@@ -1,6 +1,7 @@
 //! One round: the stages in which due Services are settled, new things before old ones go.
 
 mod job;
+mod making;
 mod members;
 mod merged_write;
 
@@ -228,22 +229,6 @@ impl<'a> Round<'a> {
         public_ip::prepare(facts, &entry.task, &spec)
     }
 
-    /// Security rules come before the load balancing rules that they guard.
-    async fn make(&mut self, snapshot: &mut Snapshot) {
-        let facts = self.facts(snapshot);
-        let unplaced = self.uids(|task| {
-            task.spec().is_some_and(|spec| {
-                let unknown = |stack| frontend::wanted_address(facts, task, spec, stack).is_none();
-                spec.access.deny_others && spec.stacks.iter().any(unknown)
-            })
-        });
-        self.write(snapshot, Target::Balancer(Side::Internal, Stage::Reserve), unplaced).await;
-        self.write(snapshot, Target::Security(Security::Open), self.uids(|_| true)).await;
-        for side in Side::BOTH {
-            self.write(snapshot, Target::Balancer(side, Stage::Serve), self.uids(|_| true)).await;
-        }
-    }
-
     /// A crash can leave a security entry whose address nothing accounts for any more.
     async fn find_vacant(&mut self, snapshot: &mut Snapshot) {
         if self.tasks().iter().all(|task| task.follows()) {
@@ -267,10 +252,11 @@ impl<'a> Round<'a> {
         for (uid, entry) in &mut self.entries {
             let former = self.former.get(&entry.task.prefix).filter(|_| entry.lacks_members);
             let side = entry.task.spec().map(|spec| spec.side);
+            let floats = entry.task.spec().is_none_or(|spec| spec.floating_ip);
             if former.is_some_and(|former| former.sides.iter().any(|old| Some(*old) != side)) {
                 entry.task.goal = Goal::Follow;
             }
-            if former.is_none_or(|former| former.node_ports.is_empty()) {
+            if former.is_none_or(|former| former.node_ports.is_empty() && floats) {
                 closing.push(uid.clone());
             }
         }

@@ -80,18 +80,23 @@ pub(super) fn addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
 /// Whether the security group admits some Service on this side to the node ports of present members
 /// only. Taking those out now would cut it off.
 pub(crate) fn admits_no_backend(facts: Facts, side: Side, backends: &[Arc<Node>]) -> bool {
-    let rules = facts.snapshot.security_group.iter().flat_map(|g| g.items(SECURITY_RULES));
-    let allows = rules.filter(|rule| security_rule::is_managed(rule) && Shape::of(rule).allow);
     let addresses: BTreeSet<_> =
         backends.iter().flat_map(|node| addresses(node)).map(|ip| ip.to_string()).collect();
     let cut_off = |footprint: &Footprint| {
-        let own = allows.clone().filter(|rule| Shape::of(rule).touches(&footprint.node_ports));
-        let admitted: BTreeSet<_> = own.flat_map(security_rule::destinations).collect();
+        let admitted = admitted(facts, footprint);
         !admitted.is_empty() && admitted.is_disjoint(&addresses)
     };
     let all = footprint::survey(facts);
     let mut to_node_ports = all.values().filter(|f| !f.node_ports.is_empty());
     !addresses.is_empty() && to_node_ports.any(|f| f.sides.contains(&side) && cut_off(f))
+}
+
+/// The destinations to which the security group admits traffic for the footprint's node ports.
+fn admitted(facts: Facts, footprint: &Footprint) -> BTreeSet<String> {
+    let rules = facts.snapshot.security_group.iter().flat_map(|g| g.items(SECURITY_RULES));
+    let admits = |shape: Shape| shape.allow && shape.touches(&footprint.node_ports);
+    let own = rules.filter(|rule| security_rule::is_managed(rule) && admits(Shape::of(rule)));
+    own.flat_map(security_rule::destinations).collect()
 }
 
 pub(super) fn has_members(facts: Facts, side: Side) -> bool {
@@ -100,17 +105,23 @@ pub(super) fn has_members(facts: Facts, side: Side) -> bool {
     pools.any(|pool| !pool.holders().is_empty() || !pool.resource.items(ADDRESSES).is_empty())
 }
 
-/// Refuses, while no Node is listed, to leave members for a path that only the Nodes could fill:
-/// the other load balancer, or node ports.
+/// Refuses, while no Node is listed, what only the Nodes could make whole: leaving members for the
+/// other load balancer or for node ports, and security rules that would have to name the members.
 pub(crate) fn check_reachable(facts: Facts, former: &Footprint, spec: &Spec) -> Result<()> {
+    if !facts.cluster.nodes.is_empty() {
+        return Ok(());
+    }
     let to_node_ports = !spec.floating_ip && former.node_ports.is_empty();
     let mut left = former.sides.iter().filter(|&&side| side != spec.side || to_node_ports);
-    if facts.cluster.nodes.is_empty()
-        && !former.ports.is_empty()
-        && left.any(|&side| has_members(facts, side))
-    {
+    if !former.ports.is_empty() && left.any(|&side| has_members(facts, side)) {
         return Err(Error::unready(
             "the change would cut off the backends while no Node is listed",
+        ));
+    }
+    let names_nodes = !spec.floating_ip && !spec.access.is_empty();
+    if names_nodes && has_members(facts, spec.side) && admitted(facts, former).is_empty() {
+        return Err(Error::unready(
+            "its security rules have to name the Nodes, and none is listed",
         ));
     }
     Ok(())

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 
 use cloud_api::{Action, Change, Error, Impact, IpFamily};
 
-use super::{KIND, PRIORITY, Plan};
+use super::{KIND, PRIORITY, Plan, Stage};
 use crate::arm::Json;
 use crate::load_balancers::plan::footprint::Footprint;
 use crate::load_balancers::plan::security_rule::{self, PRIORITIES, Shape, joined};
-use crate::load_balancers::plan::{Task, frontend};
+use crate::load_balancers::plan::{Task, frontend, members};
 use crate::load_balancers::spec::Spec;
 
 type Entries = Vec<(Shape, BTreeSet<String>)>;
@@ -47,15 +47,32 @@ impl Plan<'_> {
                     addresses.extend(frontend::wanted_address(self.facts, task, spec, stack));
                 }
             }
+            let ports =
+                || task.service.ports.iter().filter_map(|port| port.node_port.map(u64::from));
+            if self.guards_anew(spec, &Shape::deny(family, ports()), &machines) {
+                let all = self.own_machines.iter().filter(|ip| IpFamily::of(**ip) == family);
+                machines.extend(all.map(ToString::to_string));
+            }
             let allows = Shape::allows(&task.service, spec, family).into_iter();
             entries.extend(allows.map(|shape| (shape, &addresses | &machines)));
             if spec.access.deny_others {
-                let ports = task.service.ports.iter().filter_map(|port| port.node_port);
                 entries.push((Shape::deny_all(family), addresses));
-                entries.extend(self.guard(family, ports.map(u64::from), &machines));
+                entries.extend(self.guard(family, ports(), &machines));
             }
         }
         entries
+    }
+
+    /// Whether `deny` is about to be made over a pool that may still hold Nodes that are leaving it.
+    /// The rules then name all Nodes, until the closing write.
+    fn guards_anew(&self, spec: &Spec, deny: &Shape, backends: &BTreeSet<String>) -> bool {
+        self.stage == Stage::Open
+            && spec.access.deny_others
+            && !spec.floating_ip
+            && spec.stacks.iter().any(|stack| stack.family == deny.family())
+            && !self.observed.iter().any(|rule| rule.is("name", &deny.name))
+            && self.shut_off(deny.family()).is_disjoint(backends)
+            && members::has_members(self.facts, spec.side)
     }
 
     /// The Service's observed rules for node ports, with today's Nodes.

@@ -32,6 +32,7 @@ pub(crate) enum Stage {
 
 struct Plan<'a> {
     facts: Facts<'a>,
+    stage: Stage,
     tasks: &'a [&'a Task],
     now: Footprints,
     /// From before the load balancers were written.
@@ -55,14 +56,14 @@ struct Plan<'a> {
 
 pub(crate) fn plan(facts: Facts, former: &Footprints, stage: Stage, tasks: &[&Task]) -> Merged {
     let Some(group) = &facts.snapshot.security_group else { return Merged::default() };
-    let mut plan = Plan::new(facts, group, former, tasks);
+    let mut plan = Plan { stage, ..Plan::new(facts, group, former, tasks) };
     for task in tasks {
         for (shape, destinations) in plan.entries(task) {
             plan.add(task, shape, destinations);
         }
     }
     for rule in group.items(RULES) {
-        plan.prune(rule, stage);
+        plan.prune(rule);
     }
 
     let (mut merged, mut body) = (plan.merged, group.clone());
@@ -125,6 +126,7 @@ impl<'a> Plan<'a> {
         let nodes = members::backends(facts.config, facts.cluster);
         let mut plan = Self {
             facts,
+            stage: Stage::Close,
             tasks,
             now: footprint::survey(facts),
             former,

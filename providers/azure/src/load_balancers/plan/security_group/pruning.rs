@@ -14,7 +14,7 @@ use crate::load_balancers::plan::security_rule::{self, PRIORITIES, Shape, joined
 use crate::load_balancers::plan::{Task, names, public_ip};
 
 impl<'a> Plan<'a> {
-    pub(super) fn prune(&mut self, observed: &Value, stage: Stage) {
+    pub(super) fn prune(&mut self, observed: &Value) {
         let shape = Shape::of(observed);
         let managed = security_rule::is_managed(observed);
         let owner = self.tasks.iter().copied().find(|t| {
@@ -23,8 +23,8 @@ impl<'a> Plan<'a> {
         let shared =
             shape.name.starts_with("shared-") && PRIORITIES.contains(&observed.number(PRIORITY));
         // An old deny rule comes before the new allow rules, so it goes as they come.
-        let due =
-            stage == Stage::Close || (!shape.allow && owner.is_some_and(|t| t.spec().is_some()));
+        let due = self.stage == Stage::Close
+            || (!shape.allow && owner.is_some_and(|t| t.spec().is_some()));
         let Some(mut rule) = self.rules.get(&shape.name).filter(|_| due).cloned() else { return };
         let mut destinations = security_rule::destinations(&rule);
         let mut dropped = BTreeMap::<&str, (&Task, BTreeSet<String>)>::new();
