@@ -34,7 +34,7 @@ use cloud_api::{
 use crate::arm::Arm;
 use crate::config::{Config, Endpoints};
 use crate::credentials::{Credentials, Identity};
-use crate::load_balancers::{Balancers, Occupied};
+use crate::load_balancers::{Balancers, ListLag, Occupied};
 pub use crate::storage::{
     AccessTier, AccountKey, AccountKind, AccountRequest, AccountSku, StorageAccount,
     StorageAccounts,
@@ -74,8 +74,9 @@ impl Azure {
         let endpoints = Endpoints::resolve(&document, setup, transport.as_ref()).await?;
         let credentials = Credentials::new(identity, &endpoints, transport.clone(), setup)?;
         let arm = Arm::new(endpoints.manager, transport, credentials, &config, setup);
-        let (storage_suffix, occupied) = (endpoints.storage_suffix, Occupied::default());
-        Ok(Arc::new(Cloud { arm, config, storage_suffix, occupied }))
+        let (occupied, list_lag) = Default::default();
+        let storage_suffix = endpoints.storage_suffix;
+        Ok(Arc::new(Cloud { arm, config, storage_suffix, occupied, list_lag }))
     }
 
     /// A node may do without a cloud config, and so without credentials.
@@ -135,6 +136,7 @@ struct Cloud {
     config: Config,
     storage_suffix: String,
     occupied: Occupied,
+    list_lag: ListLag,
 }
 
 struct Provider {

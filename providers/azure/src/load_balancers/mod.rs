@@ -7,6 +7,7 @@
 pub(crate) mod annotations;
 mod apply;
 mod inspection;
+mod list_lag;
 mod observe;
 mod plan;
 mod spec;
@@ -23,6 +24,7 @@ use tokio::sync::{OnceCell, mpsc};
 use tokio::time::Instant;
 
 use self::apply::{Job, Round};
+pub(crate) use self::list_lag::ListLag;
 pub(crate) use self::vacancy::Occupied;
 use crate::Cloud;
 
@@ -53,7 +55,7 @@ impl LoadBalancers for Balancers {
             let jobs =
                 batch.due.iter().map(|uid| Job::new(uid.clone(), &batch, reply.clone())).collect();
             if batch.mode == Mode::Apply {
-                self.0.submit(jobs);
+                self.0.admit(jobs);
             } else {
                 self.0.rehearse(jobs).await;
             }
@@ -64,9 +66,24 @@ impl LoadBalancers for Balancers {
 }
 
 impl Writer {
+    /// Jobs that have to wait for the listings do so together, and hold up no other.
+    fn admit(self: &Arc<Self>, jobs: Vec<Job>) {
+        let ends = |job: &Job| self.cloud.list_lag.ends(&job.uid);
+        let (late, prompt): (Vec<_>, Vec<_>) =
+            jobs.into_iter().partition(|job| ends(job).is_some());
+        self.submit(prompt);
+        let (writer, until) = (self.clone(), late.iter().filter_map(ends).max());
+        tokio::spawn(async move {
+            tokio::time::sleep_until(until.unwrap_or_else(Instant::now)).await;
+            writer.submit(late);
+        });
+    }
+
     fn submit(self: &Arc<Self>, jobs: Vec<Job>) {
-        self.queue.lock().extend(jobs);
-        tokio::spawn(self.clone().take_turn());
+        if !jobs.is_empty() {
+            self.queue.lock().extend(jobs);
+            tokio::spawn(self.clone().take_turn());
+        }
     }
 
     async fn take_turn(self: Arc<Self>) {

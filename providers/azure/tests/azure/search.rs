@@ -126,6 +126,19 @@ mod addresses {
     }
 
     #[test]
+    fn turning_internal_in_mid_create() {
+        let scenario = Scenario::on(addresses()).when(|w| w.put(plain("web")));
+        scenario.meanwhile(|w| w.put(annotated("web", &[80], &[INTERNAL]))).search();
+    }
+
+    #[test]
+    fn coming_back_in_mid_delete() {
+        let scenario = Scenario::on(addresses()).given(|w| w.put(plain("web")));
+        let leaving = scenario.when(|w| w.delete("web"));
+        leaving.meanwhile(|w| w.put(annotated("web", &[443], &[]))).search();
+    }
+
+    #[test]
     fn moving_from_internal_to_public() {
         edit(addresses(), guarded(&[]), web(&[80], &["10.9.0.0/16"])).search();
     }

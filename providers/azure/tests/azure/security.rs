@@ -134,3 +134,18 @@ async fn of_the_destinations_that_no_service_has_only_a_vacant_one_goes() {
     assert!(rules.contains(&format!("to {stranger}, {distant}\n")), "{rules}");
     assert_eq!(rig.cloud.tap().count("GET CheckIPAddressAvailability"), 2);
 }
+
+#[tokio::test]
+async fn an_invalid_service_without_floating_ip_is_not_opened_by_its_first_backend() {
+    let (rig, web) =
+        (rig().await, annotated("web", &[80], &[INTERNAL, NO_FLOATING_IP, RANGE, DENY]));
+    rig.apply(&web).await;
+    rig.put(&annotated("web", &[80], &[(RANGE.0, "all")]));
+    rig.add_node();
+
+    rig.follow_nodes().await;
+    assert_eq!(sources(&rig, &web, 80), [""; 0]);
+
+    rig.apply(&annotated("web", &[80], &[INTERNAL, NO_FLOATING_IP])).await;
+    assert_eq!(sources(&rig, &web, 80), ["VirtualNetwork"]);
+}

@@ -13,7 +13,7 @@ use crate::load_balancers::plan::Errand;
 const MAX_ROUNDS: usize = 6;
 
 pub(crate) struct Job {
-    pub(super) uid: Uid,
+    pub uid: Uid,
     pub(super) cluster: Live,
     pub(super) scope: Scope,
     pub(super) changes: Vec<Change>,
@@ -83,13 +83,17 @@ impl Sequel {
     /// Gives the job back if it needs another round. With `rehearsal`, it is a dry run.
     pub(crate) async fn run(self, cloud: &Cloud, rehearsal: Option<&mut Snapshot>) -> Option<Job> {
         let Self { mut job, errands, outcome } = self;
+        let writes = !errands.is_empty() && rehearsal.is_none();
         let done = tokio::select! {
             biased;
-            () = job.abandoned() => return None,
-            done = run_errands(cloud, &mut job, errands, rehearsal) => done,
+            () = job.abandoned() => None,
+            done = run_errands(cloud, &mut job, errands, rehearsal) => Some(done),
         };
+        if writes {
+            cloud.list_lag.note_write(&job.uid);
+        }
         job.rounds += 1;
-        match (done, outcome) {
+        match (done?, outcome) {
             (Err(error), _) => job.report(Err(error)),
             (Ok(()), Some(outcome)) => job.report(outcome),
             (Ok(()), None) if job.rounds < MAX_ROUNDS => return Some(job),

@@ -6,7 +6,7 @@ use cloud_api::{Change, Error, Result, Uid};
 use serde_json::Value;
 
 use super::Round;
-use crate::arm::{Edit, Halving, MAX_REPLANS, is_about_content, is_stale};
+use crate::arm::{Edit, Halving, Json, MAX_REPLANS, is_about_content, is_stale};
 use crate::load_balancers::observe::Snapshot;
 use crate::load_balancers::plan::{Merged, Side, balancer, security_group};
 
@@ -68,6 +68,25 @@ impl Round<'_> {
                 groups.repeat(group);
             } else if read.is_err() || !groups.split(&writers, named) {
                 writers.iter().for_each(|uid| self.fail(uid, error.clone()));
+            }
+        }
+    }
+
+    /// The write that left a load balancer `Failed` may have been for a Service that has since
+    /// turned to the other one. It does not depend on the outcome, and so is not held to it.
+    pub(super) async fn mend_other_side(&self, snapshot: &Snapshot) {
+        let sides = Vec::from_iter(self.tasks().iter().filter_map(|t| Some(t.spec()?.side)));
+        for (side, balancer) in snapshot.balancers.iter().filter(|_| !sides.is_empty()) {
+            if sides.contains(side)
+                || !balancer.in_state("Failed")
+                || balancer.is("sku/name", "Basic")
+            {
+                continue;
+            }
+            let again = Edit::PutAndForget(balancer.clone());
+            let written = self.cloud.arm.commit(self.mode, balancer.id(), Some(balancer), again);
+            if let Err(error) = written.await {
+                tracing::warn!("a load balancer stays in the state Failed: {error}");
             }
         }
     }

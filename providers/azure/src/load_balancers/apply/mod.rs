@@ -113,6 +113,7 @@ impl<'a> Round<'a> {
                 self.write(snapshot, Target::Balancer(side, Stage::Retire), self.uids(|_| true))
                     .await;
             }
+            self.mend_other_side(snapshot).await;
             self.write(snapshot, Target::Security(Security::Close), closing).await;
             self.conclude(snapshot);
         }

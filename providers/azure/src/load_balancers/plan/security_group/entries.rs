@@ -8,7 +8,7 @@ use super::{KIND, PRIORITY, Plan, Stage};
 use crate::arm::Json;
 use crate::load_balancers::plan::footprint::Footprint;
 use crate::load_balancers::plan::security_rule::{self, PRIORITIES, Shape, joined};
-use crate::load_balancers::plan::{Task, frontend, members};
+use crate::load_balancers::plan::{Side, Task, frontend, members};
 use crate::load_balancers::spec::Spec;
 
 type Entries = Vec<(Shape, BTreeSet<String>)>;
@@ -83,9 +83,7 @@ impl Plan<'_> {
         };
         let observed = self.rules_for(footprint);
         if observed.is_empty() {
-            // Its rules went with the last backend.
-            let spec = self.spec_of(&task.prefix).filter(|spec| !spec.floating_ip);
-            return spec.map(|spec| self.entries_of_spec(task, &spec)).unwrap_or_default();
+            return self.entries_that_return(task, footprint);
         }
         let mut entries = Vec::new();
         for family in [IpFamily::V4, IpFamily::V6] {
@@ -102,6 +100,26 @@ impl Plan<'_> {
             }
         }
         entries
+    }
+
+    /// Rules go with the last backend, and only the spec can bring them back. If that does not
+    /// describe the load balancer as it is, an internal Service stays shut until its full sync.
+    fn entries_that_return(&self, task: &Task, footprint: &Footprint) -> Entries {
+        let ports = || footprint.node_ports.iter().map(|(_, port)| *port);
+        let is_asked =
+            |port| task.service.ports.iter().any(|p| p.node_port.map(u64::from) == Some(port));
+        let fits = |spec: &Spec| {
+            !spec.floating_ip && footprint.sides.iter().eq([&spec.side]) && ports().all(is_asked)
+        };
+        if let Some(spec) = self.spec_of(&task.prefix).filter(fits) {
+            return self.entries_of_spec(task, &spec);
+        }
+        let side = Side::Internal;
+        if !footprint.sides.contains(&side) || members::has_members(self.facts, side) {
+            return Vec::new();
+        }
+        let guard = |family| self.guard(family, ports(), &self.machines(family, Some(footprint)));
+        [IpFamily::V4, IpFamily::V6].into_iter().flat_map(guard).collect()
     }
 
     /// Denies only the Service's own ports on the machines, since other Services have theirs there
