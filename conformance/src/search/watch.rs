@@ -195,6 +195,10 @@ impl Step<'_> {
                 if let Some(name) = lost.find(|name| new.is_empty() || is_backend(name)) {
                     return broken(format!("port {port} no longer reaches {name}"));
                 }
+                // Where sources are admitted member by member, there are none without members.
+                if old.is_empty() && sources(after, port).is_empty() {
+                    continue;
+                }
                 let covered = |old: &str| {
                     let parsed = old.parse::<IpNet>().ok();
                     sources(after, port).iter().any(|new| match (parsed, new.parse::<IpNet>()) {

@@ -196,6 +196,23 @@ mod addresses {
     }
 
     #[test]
+    fn losing_a_node_in_mid_create_without_floating_ip() {
+        let web = annotated("web", &[80], &[NO_FLOATING_IP]);
+        let scenario = Scenario::on(addresses()).when(move |w| w.put(web.clone()));
+        scenario.meanwhile(|w| w.end_node(&w.machines()[0])).search();
+    }
+
+    #[test]
+    fn turning_floating_ip_off_beside_a_service_on_the_other_load_balancer() {
+        let given = Scenario::on(addresses()).given(|w| w.put(plain("web")));
+        let both = given.when(|w| {
+            w.put(annotated("web", &[80], &[NO_FLOATING_IP]));
+            w.put(annotated("api", &[80], &[INTERNAL]));
+        });
+        both.search();
+    }
+
+    #[test]
     fn a_node_joining_with_another_service_while_one_has_no_floating_ip() {
         let given = Scenario::on(addresses()).given(|w| w.put(guarded(&[NO_FLOATING_IP])));
         let both = |world: &mut World<MockAzure>| {

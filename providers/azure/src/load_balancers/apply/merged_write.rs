@@ -8,12 +8,13 @@ use serde_json::Value;
 use super::Round;
 use crate::arm::{Edit, Halving, Json, MAX_REPLANS, is_about_content, is_stale};
 use crate::load_balancers::observe::Snapshot;
-use crate::load_balancers::plan::{Merged, Side, balancer, security_group};
+use crate::load_balancers::plan::security_group::{self, Stage};
+use crate::load_balancers::plan::{Merged, Side, balancer};
 
 #[derive(Clone, Copy)]
 pub(super) enum Target {
     Balancer(Side, balancer::Stage),
-    Security(security_group::Stage),
+    Security(Stage),
 }
 
 impl Target {
@@ -47,6 +48,10 @@ impl Round<'_> {
             errors.into_iter().for_each(|(uid, error)| self.fail(&uid, error));
             let Some(edit) = edit else { continue };
             let writers: Vec<_> = changes.keys().cloned().collect();
+            // A security entry may go only if no load balancing rule relies on it.
+            if let (Target::Security(Stage::Close), Some(doubt)) = (target, self.doubt.clone()) {
+                return writers.iter().for_each(|uid| self.fail(uid, doubt.clone()));
+            }
             let Err(error) = self.commit(snapshot, target, &id, edit, &writers).await else {
                 groups.passed();
                 self.record(changes);
@@ -63,6 +68,9 @@ impl Round<'_> {
                 }
                 false => Err(error.clone()),
             };
+            if read.is_err() && matches!(target, Target::Balancer(..)) {
+                self.doubt = Some(error.clone());
+            }
             if read.is_ok() && again {
                 replans += 1;
                 groups.repeat(group);

@@ -34,6 +34,8 @@ pub(super) struct Round<'a> {
     sequels: Vec<Sequel>,
     /// What the Services occupied before this round wrote anything.
     former: Footprints,
+    /// Why a load balancer may no longer be as the snapshot has it.
+    doubt: Option<Error>,
 }
 
 struct Entry {
@@ -79,7 +81,15 @@ impl<'a> Round<'a> {
                 Entry { job, task, error, lacks_members: false, returns_with: None },
             );
         }
-        Self { cloud, mode, cluster, entries, sequels: Vec::new(), former: Footprints::new() }
+        Self {
+            cloud,
+            mode,
+            cluster,
+            entries,
+            sequels: Vec::new(),
+            former: Footprints::new(),
+            doubt: None,
+        }
     }
 
     /// `None` if there is nothing more to do: each Service then has its report.

@@ -43,7 +43,7 @@ struct Plan<'a> {
     nodes: Option<BTreeSet<IpAddr>>,
     /// The addresses of all Nodes.
     own_machines: BTreeSet<IpAddr>,
-    /// The machines that the rules for each due Service's former node ports name.
+    /// The machines that the rules for each Service's former node ports name.
     reached: BTreeMap<String, BTreeSet<String>>,
     /// The due Service that has, had or wants each address.
     settled: BTreeMap<String, &'a Task>,
@@ -141,7 +141,7 @@ impl<'a> Plan<'a> {
             merged: Merged::default(),
         };
         plan.sort_addresses();
-        for (prefix, footprint) in tasks.iter().filter_map(|t| former.get_key_value(&t.prefix)) {
+        for (prefix, footprint) in former.iter().filter(|(_, f)| !f.node_ports.is_empty()) {
             let machines = plan.rules_for(footprint).into_iter().flat_map(|(_, named)| named);
             plan.reached.insert(prefix.clone(), machines.collect());
         }

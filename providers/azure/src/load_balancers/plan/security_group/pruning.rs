@@ -27,10 +27,14 @@ impl<'a> Plan<'a> {
             || (!shape.allow && owner.is_some_and(|t| t.spec().is_some()));
         let Some(mut rule) = self.rules.get(&shape.name).filter(|_| due).cloned() else { return };
         let mut destinations = security_rule::destinations(&rule);
+        let for_nodes = !shape.denies_all()
+            && destinations
+                .iter()
+                .any(|to| to.parse().is_ok_and(|ip| self.own_machines.contains(&ip)));
         let mut dropped = BTreeMap::<&str, (&Task, BTreeSet<String>)>::new();
         for address in destinations.clone() {
             let by = match owner {
-                _ if managed => self.dropper(&shape, &address),
+                _ if managed => self.dropper(&shape, &address, for_nodes),
                 _ if self.is_still_wanted(&shape, &address) => None,
                 None if shared && !self.is_held(&shape, &address) => {
                     self.settled.get(&address).copied()
@@ -82,8 +86,9 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// The due Service on whose account an entry of a managed rule goes, if it goes.
-    fn dropper(&self, shape: &Shape, address: &str) -> Option<&'a Task> {
+    /// The due Service on whose account an entry of a managed rule goes, if it goes. A rule is
+    /// `for_nodes` if it names one of ours for some ports; its other machines were ours too.
+    fn dropper(&self, shape: &Shape, address: &str, for_nodes: bool) -> Option<&'a Task> {
         if self.wanted.get(&shape.name.to_lowercase()).is_some_and(|(_, to)| to.contains(address)) {
             return None;
         }
@@ -111,7 +116,7 @@ impl<'a> Plan<'a> {
         };
         let mut due = self.tasks.iter().copied();
         due.clone().filter(may_drop).find(had_it).or_else(|| {
-            let stray = self.nodes.is_some() && self.is_stray(address);
+            let stray = self.nodes.is_some() && (for_nodes || self.is_stray(address));
             due.find(|task| stray && !task.follows())
         })
     }
@@ -121,6 +126,7 @@ impl<'a> Plan<'a> {
         let (snapshot, cluster) = (self.facts.snapshot, &self.facts.config.cluster);
         match snapshot.public_ips().find(|ip| public_ip::address(ip) == address) {
             Some(ip) => public_ip::is_spare(ip, cluster),
+            None if self.reached.values().any(|machines| machines.contains(address)) => true,
             None => address
                 .parse()
                 .is_ok_and(|ip| self.own_machines.contains(&ip) || snapshot.vacant.contains(&ip)),
@@ -129,8 +135,7 @@ impl<'a> Plan<'a> {
 
     /// The destinations of managed rules that nothing in the cluster or the snapshot explains.
     pub(super) fn unexplained(&self) -> BTreeSet<IpAddr> {
-        let to_node_ports = self.now.values().flat_map(|footprint| self.rules_for(footprint));
-        let mut known: BTreeSet<_> = to_node_ports.flat_map(|(_, machines)| machines).collect();
+        let mut known: BTreeSet<_> = self.reached.values().flatten().cloned().collect();
         known.extend(self.facts.snapshot.public_ips().map(public_ip::address));
         let managed = self.observed.iter().filter(|rule| security_rule::is_managed(rule));
         managed
