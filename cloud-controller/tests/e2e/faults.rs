@@ -17,6 +17,7 @@ on_both_clouds!(
     a_frozen_leader_that_wakes_late_writes_nothing_more,
     a_cloud_that_never_answers_holds_up_neither_a_retry_nor_shutdown,
     no_secret_shows_at_the_highest_verbosity,
+    what_changed_while_the_watches_were_down_is_found_and_nothing_else_is_touched,
 );
 
 async fn burst(world: &World<impl MockCloud>) -> Vec<Exposed> {
@@ -166,9 +167,9 @@ async fn no_secret_shows_at_the_highest_verbosity(world: World<impl MockCloud>) 
     }
 }
 
-#[tokio::test]
-async fn what_changed_while_the_watches_were_down_is_found_and_nothing_else_is_touched() {
-    let mut world = crate::on_aws().await;
+async fn what_changed_while_the_watches_were_down_is_found_and_nothing_else_is_touched(
+    mut world: World<impl MockCloud>,
+) {
     let controller = world.start(&[]);
     let (stays, leaves) = (world.add_node().await, world.add_node().await);
     let (web, deleted) =

@@ -6,13 +6,54 @@ use std::time::Duration;
 use async_trait::async_trait;
 use cloud_api::{Address, AddressKind, Error, Instance, Instances, Lookup, Node, Purpose, Result};
 use futures::future::join_all;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Cloud;
 use crate::arm::{Fetched, Json, from_model, primary};
 use crate::machines::{self, IP_CONFIGURATIONS, Machine};
 
 const SHUT_DOWN: [&str; 3] = ["stopped", "deallocated", "deallocating"];
+
+type Answer = Result<Lookup<Machine<Outline>>>;
+
+/// What is used of a machine.
+#[derive(Clone, Default)]
+struct Outline {
+    size: Option<String>,
+    zone: String,
+    interface_id: Option<String>,
+    /// A machine that is being created or updated passes through the stopped states too.
+    settled: bool,
+    fault_domain: String,
+    stopped: bool,
+}
+
+impl Outline {
+    fn of(machine: &Value) -> Self {
+        let size = machine.filled("properties/hardwareProfile/vmSize");
+        let mut outline = Self {
+            size: size.or(machine.filled("sku/name")).map(str::to_owned),
+            zone: machine.texts("zones").next().unwrap_or_default().to_owned(),
+            interface_id: machines::interface_id(machine).map(str::to_owned),
+            settled: machine.in_state("Succeeded"),
+            ..Self::default()
+        };
+        outline.read_view(machine);
+        outline
+    }
+
+    fn read_view(&mut self, machine: &Value) {
+        self.fault_domain = machine.shown("properties/instanceView/platformFaultDomain");
+        self.stopped =
+            power_state(machine).is_some_and(|state| SHUT_DOWN.contains(&state.as_str()));
+    }
+}
+
+struct Network {
+    /// The private address and the ID of the public IP of each primary IP configuration.
+    interfaces: Fetched<(Option<String>, Option<String>)>,
+    public_ips: Fetched<Option<String>>,
+}
 
 #[async_trait]
 impl Instances for Cloud {
@@ -21,21 +62,22 @@ impl Instances for Cloud {
         nodes: &[Arc<Node>],
         purpose: Purpose,
     ) -> Vec<Result<Lookup<Instance>>> {
-        let machines = self.machines(nodes).await;
-        let machines = join_all(machines.into_iter().map(|m| self.with_view(m, purpose))).await;
+        let mut machines = self.machines_as(nodes, |resource| Outline::of(&resource)).await;
+        let lacking = machines.iter_mut().filter(|answer| lacks_view(answer, purpose));
+        join_all(Vec::from_iter(lacking).into_iter().map(|answer| self.add_view(answer))).await;
         let network = match purpose {
             Purpose::Liveness => None,
             _ => Some(self.network_of(&machines).await),
         };
-        let describe = |node: &Node, machine: &Machine| {
+        let describe = |node: &Node, machine: &Machine<Outline>| {
             let mut instance = describe(machine, &self.config.location);
-            if let Some((interfaces, public_ips)) = &network {
-                instance.addresses = addresses(node, machine.interface(interfaces)?, public_ips)?;
+            if let Some(network) = &network {
+                instance.addresses = network.addresses(node, &machine.resource)?;
             }
             Ok(instance)
         };
-        let answers = nodes.iter().zip(&machines);
-        answers.map(|(node, answer)| machines::and_then(answer, |m| describe(node, m))).collect()
+        let answers = nodes.iter().zip(machines);
+        answers.map(|(node, answer)| machines::and_then(&answer, |m| describe(node, m))).collect()
     }
 
     fn grace_period(&self) -> Duration {
@@ -47,32 +89,40 @@ impl Instances for Cloud {
     }
 }
 
+/// Scale set instances come with their instance view.
+fn lacks_view(answer: &Answer, purpose: Purpose) -> bool {
+    let Ok(Lookup::Found(Machine { id, resource })) = answer else { return false };
+    let needed = purpose == Purpose::Liveness
+        || (purpose == Purpose::Initialise && resource.zone.is_empty());
+    needed && id.scale_set().is_none()
+}
+
 impl Cloud {
-    /// Adds the instance view where it is needed. Scale set instances come with theirs.
-    async fn with_view(
-        &self,
-        answer: Result<Lookup<Machine>>,
-        purpose: Purpose,
-    ) -> Result<Lookup<Machine>> {
-        let mut machine = match answer? {
-            Lookup::Found(machine) if machine.id.scale_set().is_none() => machine,
-            other => return Ok(other),
-        };
-        let zoneless = machine.resource.items("zones").is_empty();
-        if purpose == Purpose::Liveness || (purpose == Purpose::Initialise && zoneless) {
-            let Some(view) = self.arm.instance_view(machine.id.as_str()).await? else {
-                return Ok(Lookup::Gone);
-            };
-            machine.resource.set("properties/instanceView", from_model(&view));
+    async fn add_view(&self, answer: &mut Answer) {
+        let Ok(Lookup::Found(machine)) = answer else { return };
+        match self.arm.instance_view(machine.id.as_str()).await {
+            Ok(Some(view)) => {
+                machine
+                    .resource
+                    .read_view(&json!({ "properties": { "instanceView": from_model(&view) } }));
+            }
+            Ok(None) => *answer = Ok(Lookup::Gone),
+            Err(error) => *answer = Err(error),
         }
-        Ok(Lookup::Found(machine))
     }
 
-    /// The primary interfaces of the machines, and their public IPs.
-    async fn network_of(&self, machines: &[Result<Lookup<Machine>>]) -> (Fetched, Fetched) {
-        let interfaces = self.interfaces(machines).await;
-        let ids: Vec<_> = interfaces.found().filter_map(public_ip_id).map(str::to_owned).collect();
-        (interfaces, self.arm.get_many(ids).await)
+    async fn network_of(&self, machines: &[Answer]) -> Network {
+        let ids: Vec<_> =
+            machines::found(machines).filter_map(|m| m.resource.interface_id.clone()).collect();
+        let primary = |interface: Value| {
+            let all = interface.items(IP_CONFIGURATIONS);
+            let field = |path| Some(all.get(primary(all))?.filled(path)?.to_owned());
+            (field("properties/privateIPAddress"), field("properties/publicIPAddress/id"))
+        };
+        let interfaces = self.arm.get_many_as(ids, primary).await;
+        let ids: Vec<_> = interfaces.found().filter_map(|(_, public)| public.clone()).collect();
+        let address = |ip: Value| ip.filled("properties/ipAddress").map(str::to_owned);
+        Network { interfaces, public_ips: self.arm.get_many_as(ids, address).await }
     }
 }
 
@@ -92,40 +142,30 @@ pub(crate) fn power_state(machine: &Value) -> Option<String> {
     codes.find_map(|code| code.strip_prefix("powerstate/").map(str::to_owned))
 }
 
-fn describe(machine: &Machine, region: &str) -> Instance {
-    let resource = &machine.resource;
-    let mut instance = Instance::new(machine.id.provider_id());
-    let size = resource.filled("properties/hardwareProfile/vmSize");
-    instance.instance_type = size.or(resource.filled("sku/name")).map(str::to_owned);
-    let fault_domain = resource.shown("properties/instanceView/platformFaultDomain");
-    instance.zone = zone(region, resource.texts("zones").next().unwrap_or_default(), &fault_domain);
+fn describe(Machine { id, resource }: &Machine<Outline>, region: &str) -> Instance {
+    let mut instance = Instance::new(id.provider_id());
+    instance.instance_type = resource.size.clone();
+    instance.zone = zone(region, &resource.zone, &resource.fault_domain);
     instance.region = Some(region.to_owned());
-    // A machine that is being created or updated passes through these states too.
-    instance.shut_down = resource.in_state("Succeeded")
-        && power_state(resource).is_some_and(|state| SHUT_DOWN.contains(&state.as_str()));
+    instance.shut_down = resource.settled && resource.stopped;
     instance
 }
 
-fn primary_configuration(interface: &Value) -> Option<&Value> {
-    let all = interface.items(IP_CONFIGURATIONS);
-    all.get(primary(all))
-}
-
-fn public_ip_id(interface: &Value) -> Option<&str> {
-    primary_configuration(interface)?.filled("properties/publicIPAddress/id")
-}
-
-fn addresses(node: &Node, interface: &Value, public_ips: &Fetched) -> Result<Vec<Address>> {
-    let private =
-        primary_configuration(interface).and_then(|c| c.filled("properties/privateIPAddress"));
-    let none = || Error::transient(format!("{} has no private address yet", interface.name()));
-    let mut addresses = vec![
-        Address::new(AddressKind::InternalIp, private.ok_or_else(none)?),
-        Address::new(AddressKind::Hostname, &node.name),
-    ];
-    if let Some(id) = public_ip_id(interface) {
-        let public = public_ips.get(id)?.and_then(|ip| ip.filled("properties/ipAddress"));
-        addresses.extend(public.map(|ip| Address::new(AddressKind::ExternalIp, ip)));
+impl Network {
+    fn addresses(&self, node: &Node, machine: &Outline) -> Result<Vec<Address>> {
+        let lacks = |what| Error::transient(format!("the machine of {} has no {what}", node.name));
+        let interface = machine.interface_id.as_ref().map(|id| self.interfaces.get(id));
+        let (private, public) =
+            interface.transpose()?.flatten().ok_or_else(|| lacks("network interface"))?;
+        let private = private.as_ref().ok_or_else(|| lacks("private address yet"))?;
+        let mut addresses = vec![
+            Address::new(AddressKind::InternalIp, private),
+            Address::new(AddressKind::Hostname, &node.name),
+        ];
+        if let Some(id) = public {
+            let public = self.public_ips.get(id)?.and_then(Option::as_ref);
+            addresses.extend(public.map(|ip| Address::new(AddressKind::ExternalIp, ip)));
+        }
+        Ok(addresses)
     }
-    Ok(addresses)
 }

@@ -127,11 +127,16 @@ pub async fn large_cluster() {
     );
 }
 
-pub async fn growth() {
-    let nodes = async |count| initialise_in(&Arena::<MockAws>::new(Ours).await, count).await;
+async fn more_nodes<C: Ground>(title: &str) {
+    let nodes = async |count| initialise_in(&Arena::<C>::new(Ours).await, count).await;
     let (few, lots) = (nodes(200).await, nodes(2000).await);
-    table("Ten times the Nodes, on AWS", &[("2,000", &lots), ("200", &few)]);
+    table(title, &[("2,000", &lots), ("200", &few)]);
     println!("\nEach more Node: {:.1} KiB.", (lots.peak_mib - few.peak_mib) * 1024.0 / 1800.0);
+}
+
+pub async fn growth() {
+    more_nodes::<MockAws>("Ten times the Nodes, on AWS").await;
+    more_nodes::<MockAzure>("Ten times the Nodes, in an Azure scale set").await;
     let (few, lots) = (
         services::create::<MockAzure>(Ours, 25).await,
         services::create::<MockAzure>(Ours, 250).await,

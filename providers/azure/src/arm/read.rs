@@ -17,19 +17,24 @@ const SETTLE_PAUSE: Duration = Duration::from_secs(1);
 const SETTLE_TRIES: usize = 60;
 
 /// The answers of [`Arm::get_many`].
-#[derive(Default)]
-pub(crate) struct Fetched(BTreeMap<String, Result<Option<Value>>>);
+pub(crate) struct Fetched<T = Value>(BTreeMap<String, Result<Option<T>>>);
 
-impl Fetched {
+impl<T> Default for Fetched<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> Fetched<T> {
     /// The resource; `None` if Azure says that it does not exist.
-    pub(crate) fn get(&self, id: &str) -> Result<Option<&Value>> {
+    pub(crate) fn get(&self, id: &str) -> Result<Option<&T>> {
         match self.0.get(&id.to_lowercase()) {
             Some(answer) => answer.as_ref().map(Option::as_ref).map_err(Error::clone),
             None => Err(Error::transient(format!("{id} was not read"))),
         }
     }
 
-    pub(crate) fn found(&self) -> impl Iterator<Item = &Value> {
+    pub(crate) fn found(&self) -> impl Iterator<Item = &T> {
         self.0.values().flatten().flatten()
     }
 }
@@ -61,6 +66,10 @@ impl Arm {
 
     /// All pages of a collection. A listing may lag behind writes; [`Arm::get`] confirms.
     pub(crate) async fn list(&self, collection: &str) -> Result<Vec<Value>> {
+        self.list_as(collection, |item| item).await
+    }
+
+    async fn list_as<T>(&self, collection: &str, keep: impl Fn(Value) -> T) -> Result<Vec<T>> {
         let (mut url, mut items) = (self.url(collection, &Method::GET)?, Vec::new());
         for _ in 0..MAX_PAGES {
             let mut page = match self.send(&Call::get(url)).await {
@@ -68,7 +77,7 @@ impl Arm {
                 answer => answer?.body,
             };
             let Value::Array(more) = page.slot("value").take() else { break };
-            items.extend(more);
+            items.extend(more.into_iter().map(&keep));
             match page.filled("nextLink") {
                 Some(link) => url = self.follow(link)?,
                 None => return Ok(items),
@@ -80,30 +89,50 @@ impl Arm {
 
     /// Many resources, by listing where that is cheaper. Absence is always confirmed.
     pub(crate) async fn get_many(&self, ids: impl IntoIterator<Item = String>) -> Fetched {
+        self.get_many_as(ids, |resource| resource).await
+    }
+
+    /// Like [`Arm::get_many`], with only what `keep` makes of each. Parsed JSON takes ten times
+    /// the room of its text, which tells with thousands of machines.
+    pub(crate) async fn get_many_as<T>(
+        &self,
+        ids: impl IntoIterator<Item = String>,
+        keep: impl Fn(Value) -> T,
+    ) -> Fetched<T> {
         let mut collections = BTreeMap::<String, BTreeSet<String>>::new();
         for id in ids {
             collections.entry(id::collection_of(&id).to_lowercase()).or_default().insert(id);
         }
-        let answers = join_all(collections.into_values().map(|ids| self.get_siblings(ids))).await;
-        Fetched(answers.into_iter().flatten().collect())
+        let reads = collections.into_values().map(|ids| self.get_siblings(ids, &keep));
+        Fetched(join_all(reads).await.into_iter().flatten().collect())
     }
 
-    async fn get_siblings(&self, ids: BTreeSet<String>) -> Vec<(String, Result<Option<Value>>)> {
+    async fn get_siblings<T>(
+        &self,
+        ids: BTreeSet<String>,
+        keep: &impl Fn(Value) -> T,
+    ) -> Vec<(String, Result<Option<T>>)> {
+        let keyed = |item: Value| (item.id().to_lowercase(), keep(item));
         let listing = match ids.first().filter(|_| ids.len() >= WORTH_LISTING) {
-            Some(first) => self.list(&id::collection_of(first)).await,
+            Some(first) => self.list_as(&id::collection_of(first), keyed).await,
             None => Ok(Vec::new()),
         };
-        let mut listed: BTreeMap<_, _> = match listing {
-            Ok(items) => items.into_iter().map(|item| (item.id().to_lowercase(), item)).collect(),
+        let mut listed = match listing {
+            Ok(items) => BTreeMap::from_iter(items),
             Err(error) => {
                 return ids.iter().map(|id| (id.to_lowercase(), Err(error.clone()))).collect();
             }
         };
-        let answers = ids.into_iter().map(|id| {
-            let key = id.to_lowercase();
-            let item = listed.remove(&key);
-            async move { (key, if item.is_some() { Ok(item) } else { self.get(&id).await }) }
-        });
-        join_all(answers).await
+        let (mut answers, mut unlisted) = (Vec::new(), Vec::new());
+        for id in ids {
+            match listed.remove_entry(&id.to_lowercase()) {
+                Some((key, item)) => answers.push((key, Ok(Some(item)))),
+                None => unlisted.push(async move {
+                    (id.to_lowercase(), self.get(&id).await.map(|found| found.map(keep)))
+                }),
+            }
+        }
+        answers.extend(join_all(unlisted).await);
+        answers
     }
 }

@@ -17,15 +17,21 @@ use crate::config::region;
 
 pub(crate) const IP_CONFIGURATIONS: &str = "properties/ipConfigurations";
 
-pub(crate) struct Machine {
+/// A machine, with all or some of what Azure says of it.
+pub(crate) struct Machine<T = Value> {
     pub id: MachineId,
-    pub resource: Value,
+    pub resource: T,
+}
+
+/// The ID of a machine's primary interface.
+pub(crate) fn interface_id(machine: &Value) -> Option<&str> {
+    let interfaces = machine.items("properties/networkProfile/networkInterfaces");
+    interfaces.get(primary(interfaces))?.filled("id")
 }
 
 impl Machine {
     pub(crate) fn interface_id(&self) -> Option<&str> {
-        let interfaces = self.resource.items("properties/networkProfile/networkInterfaces");
-        interfaces.get(primary(interfaces))?.filled("id")
+        interface_id(&self.resource)
     }
 
     /// Its primary interface, out of those that [`Cloud::interfaces`] read.
@@ -37,7 +43,9 @@ impl Machine {
 }
 
 /// The machines that were found.
-pub(crate) fn found(answers: &[Result<Lookup<Machine>>]) -> impl Iterator<Item = &Machine> {
+pub(crate) fn found<T>(
+    answers: &[Result<Lookup<Machine<T>>>],
+) -> impl Iterator<Item = &Machine<T>> {
     answers.iter().filter_map(|answer| match answer {
         Ok(Lookup::Found(machine)) => Some(machine),
         _ => None,
@@ -45,9 +53,9 @@ pub(crate) fn found(answers: &[Result<Lookup<Machine>>]) -> impl Iterator<Item =
 }
 
 /// Goes on with the machine of an answer, if it has one.
-pub(crate) fn and_then<T>(
-    answer: &Result<Lookup<Machine>>,
-    next: impl FnOnce(&Machine) -> Result<T>,
+pub(crate) fn and_then<M, T>(
+    answer: &Result<Lookup<M>>,
+    next: impl FnOnce(&M) -> Result<T>,
 ) -> Result<Lookup<T>> {
     match answer.as_ref().map_err(Error::clone)? {
         Lookup::Found(machine) => next(machine).map(Lookup::Found),
@@ -79,21 +87,28 @@ pub(crate) fn private_ip(interface: &Value, family: IpFamily) -> Option<IpAddr> 
 impl Cloud {
     /// The machine of each Node, from reads made now.
     pub(crate) async fn machines(&self, nodes: &[Arc<Node>]) -> Vec<Result<Lookup<Machine>>> {
+        self.machines_as(nodes, |resource| resource).await
+    }
+
+    /// Like [`Cloud::machines`], with only what `keep` makes of each.
+    pub(crate) async fn machines_as<T: Clone>(
+        &self,
+        nodes: &[Arc<Node>],
+        keep: impl Fn(Value) -> T,
+    ) -> Vec<Result<Lookup<Machine<T>>>> {
         let ids = locate(self, nodes).await;
         let wanted: Vec<_> =
             ids.iter().flatten().flatten().map(|id| id.as_str().to_owned()).collect();
-        let fetched = self.arm.get_many(wanted).await;
+        let ours = &self.config.location;
+        let if_local = |resource: Value| match region(resource.text("location")) {
+            theirs if theirs == *ours => Ok(keep(resource)),
+            theirs => Err(format!("{} is in {theirs}, and the cluster in {ours}", resource.name())),
+        };
+        let fetched = self.arm.get_many_as(wanted, if_local).await;
         let answer = |id: Result<Option<MachineId>>| {
             let Some(id) = id? else { return Ok(Lookup::Unmanaged) };
             let Some(resource) = fetched.get(id.as_str())? else { return Ok(Lookup::Gone) };
-            let (theirs, ours) = (region(resource.text("location")), &self.config.location);
-            if theirs != *ours {
-                let name = resource.name();
-                return Err(Error::invalid(format!(
-                    "{name} is in {theirs}, and the cluster in {ours}"
-                )));
-            }
-            Ok(Lookup::Found(Machine { id, resource: resource.clone() }))
+            Ok(Lookup::Found(Machine { id, resource: resource.clone().map_err(Error::invalid)? }))
         };
         ids.into_iter().map(answer).collect()
     }
