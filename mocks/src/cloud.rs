@@ -29,7 +29,7 @@ pub struct Machine {
 pub struct Listener {
     /// The node names of the machines that are registered behind it.
     pub members: BTreeSet<String>,
-    /// Those of the members that the firewalls let its traffic reach.
+    /// Those of the members that still exist, and that the firewalls let its traffic reach.
     pub reachable: BTreeSet<String>,
     /// The ranges that the firewalls let in; the whole internet is `0.0.0.0/0`.
     pub sources: BTreeSet<String>,

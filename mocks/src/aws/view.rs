@@ -56,7 +56,8 @@ impl Account {
                     lb.groups.contains(source) || (group.is_some() && source.contains('/'))
                 });
                 listener.members.insert(instance.name());
-                listener.reachable.extend((!admitted.is_empty()).then(|| instance.name()));
+                let reached = !admitted.is_empty() && instance.state != "terminated";
+                listener.reachable.extend(reached.then(|| instance.name()));
                 if lb.groups.is_empty() {
                     listener.sources.extend(admitted);
                 }

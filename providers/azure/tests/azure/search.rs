@@ -92,7 +92,16 @@ mod interfaces {
 }
 
 mod scale_sets {
-    super::search!(scenarios on super::scale_sets:
+    use super::*;
+
+    #[test]
+    fn gaining_an_instance_while_a_restriction_is_lifted() {
+        let open = annotated("web", &[80], &[INTERNAL, NO_FLOATING_IP]);
+        let lifting = edit(scale_sets(), guarded(&[NO_FLOATING_IP]), open).alone();
+        lifting.meanwhile(World::add_node).search();
+    }
+
+    search!(scenarios on scale_sets:
         replacing_every_node deleting_the_last deleting_in_mid_create tagging_instances
         looking_up_instances_that_have_just_started
     );

@@ -85,6 +85,10 @@ impl Plan<'_> {
         if observed.is_empty() {
             return self.entries_that_return(task, footprint);
         }
+        if self.fitting_spec(task, footprint).is_some_and(|spec| spec.access.is_empty()) {
+            // A restriction that is being lifted is not spread.
+            return observed;
+        }
         let mut entries = Vec::new();
         for family in [IpFamily::V4, IpFamily::V6] {
             let (machines, shut) = (self.machines(family, Some(footprint)), self.shut_off(family));
@@ -102,16 +106,22 @@ impl Plan<'_> {
         entries
     }
 
+    /// The Service's spec, if it still asks for the node ports and the load balancer that it has.
+    fn fitting_spec(&self, task: &Task, footprint: &Footprint) -> Option<Spec> {
+        let asked = Vec::from_iter(task.service.ports.iter().filter_map(|port| port.node_port));
+        let is_asked = |(_, port): &(_, u64)| asked.iter().any(|it| u64::from(*it) == *port);
+        self.spec_of(&task.prefix).filter(|spec| {
+            !spec.floating_ip
+                && footprint.sides.iter().eq([&spec.side])
+                && footprint.node_ports.iter().all(is_asked)
+        })
+    }
+
     /// Rules go with the last backend, and only the spec can bring them back. If that does not
     /// describe the load balancer as it is, an internal Service stays shut until its full sync.
     fn entries_that_return(&self, task: &Task, footprint: &Footprint) -> Entries {
         let ports = || footprint.node_ports.iter().map(|(_, port)| *port);
-        let is_asked =
-            |port| task.service.ports.iter().any(|p| p.node_port.map(u64::from) == Some(port));
-        let fits = |spec: &Spec| {
-            !spec.floating_ip && footprint.sides.iter().eq([&spec.side]) && ports().all(is_asked)
-        };
-        if let Some(spec) = self.spec_of(&task.prefix).filter(fits) {
+        if let Some(spec) = self.fitting_spec(task, footprint) {
             return self.entries_of_spec(task, &spec);
         }
         let side = Side::Internal;
