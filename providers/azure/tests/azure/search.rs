@@ -206,8 +206,9 @@ mod addresses {
 
     #[test]
     fn losing_a_node_in_mid_create_without_floating_ip() {
-        let web = annotated("web", &[80], &[NO_FLOATING_IP]);
-        let scenario = Scenario::on(addresses()).when(move |w| w.put(web.clone()));
+        let direct = |name| annotated(name, &[80], &[NO_FLOATING_IP]);
+        let given = Scenario::on(addresses()).given(move |w| w.put(direct("api")));
+        let scenario = given.when(move |w| w.put(direct("web")));
         scenario.meanwhile(|w| w.end_node(&w.machines()[0])).search();
     }
 
