@@ -14,7 +14,14 @@ use crate::pod_network::ROUTES;
 async fn run(world: &World<impl MockCloud>, tool: &str, flags: &[&str]) -> (i32, Value) {
     let objects = async || {
         let lists = ["nodes", "services", "events"].map(|kind| format!("/api/v1/{kind}"));
-        futures::future::join_all(lists.iter().map(|path| world.cluster.list(path))).await
+        let all = futures::future::join_all(lists.iter().map(|path| world.cluster.list(path)));
+        // The API server's allocators sometimes race with a new Service, and say so in an event.
+        let is_its_own = |object: &Value| {
+            object["reportingComponent"]
+                .as_str()
+                .is_some_and(|by| by.ends_with("-repair-controller"))
+        };
+        Vec::from_iter(all.await.into_iter().flatten().filter(|object| !is_its_own(object)))
     };
     let (before, flags) = (objects().await, [&ROUTES[..], &["-o", "json"], flags].concat());
     world.cloud.tap().forget();
