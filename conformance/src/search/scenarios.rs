@@ -35,7 +35,12 @@ pub fn edit<C: Inspect>(target: Target<C>, old: Service, new: Service) -> Scenar
 
 /// Like [`edit`], with an empty Node cache until the first attempt is over.
 pub fn edit_while_blind<C: Inspect>(target: Target<C>, old: Service, new: Service) -> Scenario<C> {
-    let scenario = edit(target, old, new.clone()).alone().when(move |w| {
+    put_while_blind(Scenario::on(target).given(move |w| w.put(old.clone())).alone(), new)
+}
+
+/// Puts the Service while the Node cache is empty, as it is until the first attempt is over.
+pub fn put_while_blind<C: Inspect>(given: Scenario<C>, new: Service) -> Scenario<C> {
+    let scenario = given.when(move |w| {
         w.edit_caches(|cluster| cluster.nodes.clear());
         w.put(new.clone());
     });

@@ -196,7 +196,9 @@ impl Step<'_> {
                     return broken(format!("port {port} no longer reaches {name}"));
                 }
                 // Where sources are admitted member by member, there are none without members.
-                if old.is_empty() && sources(after, port).is_empty() {
+                let mut listeners = after.iter().filter_map(|front| front.listeners.get(&port));
+                if old.is_empty() && listeners.all(|l| l.members.is_empty() && l.sources.is_empty())
+                {
                     continue;
                 }
                 let covered = |old: &str| {

@@ -239,7 +239,7 @@ impl<C: Inspect> World<C> {
     }
 
     /// Makes everything due.
-    pub fn resync(&mut self) {
+    pub(super) fn resync(&mut self) {
         self.due = self.rig.uids().into_iter().map(Duty::Service).collect();
         self.due.extend(self.books.running.clone());
     }

@@ -114,12 +114,12 @@ impl Cloud {
     async fn network_of(&self, machines: &[Answer]) -> Network {
         let ids: Vec<_> =
             machines::found(machines).filter_map(|m| m.resource.interface_id.clone()).collect();
-        let primary = |interface: Value| {
+        let addresses = |interface: Value| {
             let all = interface.items(IP_CONFIGURATIONS);
             let field = |path| Some(all.get(primary(all))?.filled(path)?.to_owned());
             (field("properties/privateIPAddress"), field("properties/publicIPAddress/id"))
         };
-        let interfaces = self.arm.get_many_as(ids, primary).await;
+        let interfaces = self.arm.get_many_as(ids, addresses).await;
         let ids: Vec<_> = interfaces.found().filter_map(|(_, public)| public.clone()).collect();
         let address = |ip: Value| ip.filled("properties/ipAddress").map(str::to_owned);
         Network { interfaces, public_ips: self.arm.get_many_as(ids, address).await }

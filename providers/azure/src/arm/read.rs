@@ -92,8 +92,8 @@ impl Arm {
         self.get_many_as(ids, |resource| resource).await
     }
 
-    /// Like [`Arm::get_many`], with only what `keep` makes of each. Parsed JSON takes ten times
-    /// the room of its text, which tells with thousands of machines.
+    /// Like [`Arm::get_many`], with only what `keep` makes of each. Whole resources take too
+    /// much memory when there are thousands.
     pub(crate) async fn get_many_as<T>(
         &self,
         ids: impl IntoIterator<Item = String>,

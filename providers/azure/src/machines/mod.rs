@@ -30,15 +30,11 @@ pub(crate) fn interface_id(machine: &Value) -> Option<&str> {
 }
 
 impl Machine {
-    pub(crate) fn interface_id(&self) -> Option<&str> {
-        interface_id(&self.resource)
-    }
-
     /// Its primary interface, out of those that [`Cloud::interfaces`] read.
     pub(crate) fn interface<'a>(&self, interfaces: &'a Fetched) -> Result<&'a Value> {
         let none =
             || Error::transient(format!("{} has no network interface", self.resource.name()));
-        interfaces.get(self.interface_id().ok_or_else(none)?)?.ok_or_else(none)
+        interfaces.get(interface_id(&self.resource).ok_or_else(none)?)?.ok_or_else(none)
     }
 }
 
@@ -116,7 +112,7 @@ impl Cloud {
     /// The primary interfaces of the machines.
     pub(crate) async fn interfaces(&self, machines: &[Result<Lookup<Machine>>]) -> Fetched {
         let ids: Vec<_> =
-            found(machines).filter_map(Machine::interface_id).map(str::to_owned).collect();
+            found(machines).filter_map(|m| interface_id(&m.resource)).map(str::to_owned).collect();
         self.arm.get_many(ids).await
     }
 }

@@ -2,7 +2,7 @@
 
 use cloud_api::{Affinity, Impact, IpFamily, Service};
 use cloud_conformance::search::scenarios::{
-    deletion, deletion_in_mid_create, edit, edit_while_blind, web,
+    deletion, deletion_in_mid_create, edit, edit_while_blind, put_while_blind, web,
 };
 use cloud_conformance::search::{Scenario, Target, World, histories};
 use cloud_conformance::{sabotage, search};
@@ -193,15 +193,7 @@ mod addresses {
             w.put(guarded(&[NO_FLOATING_IP]));
         });
         replaced.search();
-        let unlisted = given().when(|w| {
-            w.edit_caches(|cluster| cluster.nodes.clear());
-            w.put(guarded(&[NO_FLOATING_IP]));
-        });
-        let listed_again = unlisted.meanwhile(|w| {
-            w.machines().iter().for_each(|machine| w.rig.join(machine));
-            w.resync();
-        });
-        listed_again.search();
+        put_while_blind(given(), guarded(&[NO_FLOATING_IP])).search();
     }
 
     #[test]

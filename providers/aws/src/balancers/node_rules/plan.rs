@@ -1,9 +1,9 @@
 //! Words each load balancer's request, and chooses the group of each Node that is to hold it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::{CLIENT, HEALTH, Phase, REPLACES, Request, Uses};
-use crate::balancers::groups::{Group, Rule};
+use crate::balancers::groups::{Groups, Rule};
 use crate::balancers::own_group;
 use crate::balancers::plan::Facts;
 use crate::balancers::spec::{EVERYONE, Kind, Spec};
@@ -167,7 +167,7 @@ fn close(facts: &Facts, mut request: Request, plan: &mut Plan) {
 /// it has several and none is tagged.
 pub(in crate::balancers) fn candidates<'a>(
     cluster: &ClusterTag,
-    groups: &BTreeMap<String, Group>,
+    groups: &Groups,
     machine: &'a Machine,
 ) -> Option<Vec<&'a String>> {
     let is_tagged = |id: &&String| groups.get(*id).is_some_and(|group| cluster.marks(&group.tags));

@@ -23,25 +23,25 @@ impl Round<'_> {
         self.write(snapshot, Target::Balancer(Side::Internal, Stage::Reserve), unplaced).await;
         let open = Target::Security(Security::Open);
         let Merged { edit, changes, errors } = self.plan(snapshot, open, &self.uids(|_| true));
+        let is_settled = edit.is_none() && errors.is_empty();
         let only_newcomers = errors.is_empty() && changes.keys().all(|uid| self.is_newcomer(uid));
-        let group = snapshot.security_group.as_ref().filter(|group| !group.in_state("Failed"));
-        match edit.map(|edit| (edit, group.filter(|_| only_newcomers).cloned())) {
-            Some((edit, Some(group))) => {
-                let cloud = self.cloud;
-                let write = cloud.arm.commit(self.mode, group.id(), Some(&group), edit);
-                match tokio::join!(write, self.serve(snapshot)).0 {
-                    Ok(written) => {
-                        snapshot.security_group = written;
-                        self.record(changes);
-                    }
-                    // The usual way finds out whose fault it was.
-                    Err(_) => self.write(snapshot, open, self.uids(|_| true)).await,
-                }
-            }
-            _ => {
+        let group = snapshot.security_group.as_ref();
+        let group = group.filter(|group| only_newcomers && !group.in_state("Failed"));
+        let Some((edit, group)) = edit.zip(group).map(|(edit, group)| (edit, group.clone())) else {
+            if !is_settled {
                 self.write(snapshot, open, self.uids(|_| true)).await;
-                self.serve(snapshot).await;
             }
+            return self.serve(snapshot).await;
+        };
+        let cloud = self.cloud;
+        let write = cloud.arm.commit(self.mode, group.id(), Some(&group), edit);
+        match tokio::join!(write, self.serve(snapshot)).0 {
+            Ok(written) => {
+                snapshot.security_group = written;
+                self.record(changes);
+            }
+            // The usual way finds out whose fault it was.
+            Err(_) => self.write(snapshot, open, self.uids(|_| true)).await,
         }
     }
 

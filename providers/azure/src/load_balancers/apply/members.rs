@@ -50,8 +50,9 @@ pub(super) async fn observe(cloud: &Cloud, cluster: &Cluster) -> Fleet {
             Err(error) => fleet.note(error),
         }
     }
-    for (node, answer) in plain.iter().zip(cloud.machines(&plain).await) {
-        match machines::and_then(&answer, |machine| Ok(machine.interface_id().map(str::to_owned))) {
+    let interface = |machine: Value| machines::interface_id(&machine).map(str::to_owned);
+    for (node, answer) in plain.iter().zip(cloud.machines_as(&plain, interface).await) {
+        match machines::and_then(&answer, |machine| Ok(machine.resource.clone())) {
             Ok(cloud_api::Lookup::Found(Some(id))) => {
                 fleet.holders.insert(id.to_lowercase(), (id, backends.contains(&node.name)));
             }

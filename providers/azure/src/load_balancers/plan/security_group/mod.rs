@@ -34,7 +34,7 @@ struct Plan<'a> {
     facts: Facts<'a>,
     stage: Stage,
     tasks: &'a [&'a Task],
-    now: Footprints,
+    now: &'a Footprints,
     /// From before the load balancers were written.
     former: &'a Footprints,
     observed: &'a [Value],
@@ -56,7 +56,8 @@ struct Plan<'a> {
 
 pub(crate) fn plan(facts: Facts, former: &Footprints, stage: Stage, tasks: &[&Task]) -> Merged {
     let Some(group) = &facts.snapshot.security_group else { return Merged::default() };
-    let mut plan = Plan { stage, ..Plan::new(facts, group, former, tasks) };
+    let now = footprint::survey(facts);
+    let mut plan = Plan { stage, ..Plan::new(facts, group, former, &now, tasks) };
     for task in tasks {
         for (shape, destinations) in plan.entries(task) {
             plan.add(task, shape, destinations);
@@ -87,7 +88,7 @@ pub(crate) fn plan(facts: Facts, former: &Footprints, stage: Stage, tasks: &[&Ta
 /// pools of those that are not due too.
 pub(crate) fn admit_nodes(facts: Facts, group: &Value) -> Option<Step> {
     let now = footprint::survey(facts);
-    let mut plan = Plan::new(facts, group, &now, &[]);
+    let mut plan = Plan::new(facts, group, &now, &now, &[]);
     for service in facts.cluster.services.values() {
         let task =
             Task { service: service.clone(), prefix: service.uid.cloud_name(), goal: Goal::Follow };
@@ -95,7 +96,7 @@ pub(crate) fn admit_nodes(facts: Facts, group: &Value) -> Option<Step> {
             continue;
         };
         // Rules that are missing for another reason than an empty pool are left to its own turn.
-        if plan.rules_for(footprint).is_empty()
+        if plan.reached.get(&task.prefix).is_none_or(BTreeSet::is_empty)
             && footprint.sides.iter().any(|&side| members::has_members(facts, side))
         {
             continue;
@@ -113,7 +114,7 @@ pub(crate) fn admit_nodes(facts: Facts, group: &Value) -> Option<Step> {
 /// The destinations of which only Azure can say whether anybody still has them.
 pub(crate) fn unexplained(facts: Facts, now: &Footprints) -> BTreeSet<IpAddr> {
     let group = facts.snapshot.security_group.as_ref();
-    group.map(|group| Plan::new(facts, group, now, &[]).unexplained()).unwrap_or_default()
+    group.map(|group| Plan::new(facts, group, now, now, &[]).unexplained()).unwrap_or_default()
 }
 
 impl<'a> Plan<'a> {
@@ -121,6 +122,7 @@ impl<'a> Plan<'a> {
         facts: Facts<'a>,
         group: &'a Value,
         former: &'a Footprints,
+        now: &'a Footprints,
         tasks: &'a [&'a Task],
     ) -> Self {
         let nodes = members::backends(facts.config, facts.cluster);
@@ -128,7 +130,7 @@ impl<'a> Plan<'a> {
             facts,
             stage: Stage::Close,
             tasks,
-            now: footprint::survey(facts),
+            now,
             former,
             observed: group.items(RULES),
             rules: Children::new(group.items(RULES)),
@@ -151,7 +153,7 @@ impl<'a> Plan<'a> {
     fn sort_addresses(&mut self) {
         let due: BTreeMap<_, _> =
             self.tasks.iter().filter(|t| !t.follows()).map(|&t| (&t.prefix, t)).collect();
-        for (prefix, footprint) in self.former.iter().chain(&self.now) {
+        for (prefix, footprint) in self.former.iter().chain(self.now) {
             if let Some(task) = due.get(prefix) {
                 self.settled.extend(footprint.addresses.iter().map(|a| (a.clone(), *task)));
             }
