@@ -5,7 +5,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{ErrorKind, Mode, Node, Purpose, RouteRequest, Scope, Service, Setting};
+use cloud_api::{
+    DriverOptions, ErrorKind, Mode, Node, Purpose, RouteRequest, Scope, Service, Setting,
+};
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::tap::{Fault, Refusal};
 use parking_lot::Mutex;
@@ -14,6 +16,7 @@ use proptest::strategy::ValueTree;
 use proptest::test_runner::TestRunner;
 use tokio::time::{Instant, sleep};
 
+use crate::disks::{request, values};
 use crate::{Rig, service};
 
 pub async fn retry_after_holds_back_every_caller_of_the_api(rig: Rig<impl MockCloud>) {
@@ -52,6 +55,16 @@ pub async fn a_used_up_quota_is_reported_at_once_with_the_clouds_code(rig: Rig<i
     assert!(started.elapsed() < Duration::from_secs(3), "{:?}", started.elapsed());
 }
 
+const MEANINGFUL: [&str; 3] = ["../evil/?evil=*#", "..", "*"];
+
+fn random_text() -> impl Strategy<Value = String> {
+    prop_oneof![
+        r"\PC{0,12}",
+        r"[-+]?[0-9]{1,22}",
+        r"([0-9a-f.:/=, *]|é|true|10\.0\.0\.0|http|sg-|/subscriptions/){0,12}",
+    ]
+}
+
 fn with(base: &Service, setting: &Setting, value: &str) -> Service {
     let mut service = base.clone();
     service.annotations.insert(setting.name.replace("<n>", "80"), value.into());
@@ -62,7 +75,7 @@ fn with(base: &Service, setting: &Setting, value: &str) -> Service {
 /// or a filter. The caller looks at the requests for the word `evil`, a `*` and a `..`.
 pub async fn apply_meaningful_text(rig: &Rig<impl MockCloud>, base: &Service, table: &[Setting]) {
     for setting in table {
-        for value in ["../evil/?evil=*#", "..", "*"] {
+        for value in MEANINGFUL {
             rig.try_apply(&with(base, setting, value)).await;
         }
     }
@@ -70,11 +83,7 @@ pub async fn apply_meaningful_text(rig: &Rig<impl MockCloud>, base: &Service, ta
 
 /// Plans `base` with random annotations, and looks up random providerIDs. Each gets an answer.
 pub async fn feed_random_text(rig: &Rig<impl MockCloud>, base: &Service, table: &[Setting]) {
-    let text = prop_oneof![
-        r"\PC{0,12}",
-        r"[-+]?[0-9]{1,22}",
-        r"([0-9a-f.:/=, *]|é|true|10\.0\.0\.0|http|sg-|/subscriptions/){0,12}",
-    ];
+    let text = random_text();
     let tail = r"(aws|azure)?(:///?)?([a-z0-9/.é-]|i-0|subscriptions/|virtualMachines/){0,12}";
     let own = rig.add_node().provider_id;
     let id = (0..=own.len(), tail).prop_map(|(kept, tail)| format!("{}{tail}", &own[..kept]));
@@ -93,4 +102,43 @@ pub async fn feed_random_text(rig: &Rig<impl MockCloud>, base: &Service, table: 
         let answers = rig.provider.instances().unwrap().look_up(&nodes, Purpose::Liveness).await;
         assert_eq!(answers.len(), nodes.len());
     }
+}
+
+/// Like [`apply_meaningful_text`], for the StorageClass parameters of one kind of storage.
+pub async fn create_with_meaningful_text(rig: &Rig<impl MockCloud>, kind: &str) {
+    create_with(rig, kind, || MEANINGFUL.map(String::from).into()).await;
+}
+
+/// Creates volumes with random parameters, and looks for damaged IDs. Each gets an answer.
+pub async fn feed_random_storage_text(rig: &Rig<impl MockCloud>, kind: &str) {
+    let (text, mut runner) = (random_text(), TestRunner::deterministic());
+    let mut draw = || text.new_tree(&mut runner).unwrap().current();
+    let made = create_with(rig, kind, || Vec::from_iter((0..6).map(|_| draw()))).await;
+    let disks = rig.driver(kind).disks(&rig.setup, &DriverOptions::default()).await.unwrap();
+    assert!(disks.find(&made).await.is_ok());
+    for (cut, _) in made.char_indices() {
+        let (head, tail) = made.split_at(cut);
+        for id in [format!("{head}{}", draw()), format!("{head}{}{tail}", draw())] {
+            drop(disks.find(&id).await);
+        }
+    }
+}
+
+/// Sets each parameter in turn to each of `texts`. Gives the ID of a volume that is made after all.
+async fn create_with(
+    rig: &Rig<impl MockCloud>,
+    kind: &str,
+    mut texts: impl FnMut() -> Vec<String>,
+) -> String {
+    let (driver, machine) = (rig.driver(kind), rig.cloud.launch());
+    let disks = driver.disks(&rig.setup, &DriverOptions::default()).await.unwrap();
+    let mut names = (0..).map(|n| format!("pvc-{n}"));
+    for setting in driver.info().parameters {
+        for (text, name) in texts().into_iter().zip(&mut names) {
+            let mut wanted = request(&name, 4, &machine);
+            wanted.parameters = values(&[(&setting.name.replace("<n>", "1"), &text)]);
+            drop(disks.create(&wanted).await);
+        }
+    }
+    disks.create(&request("pvc-plain", 4, &machine)).await.unwrap().id
 }

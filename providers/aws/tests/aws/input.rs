@@ -3,18 +3,19 @@
 use std::collections::BTreeMap;
 
 use cloud_api::{ErrorKind, ProviderFactory};
-use cloud_conformance::limits::{apply_meaningful_text, feed_random_text};
+use cloud_conformance::Rig;
+use cloud_conformance::limits::{
+    apply_meaningful_text, create_with_meaningful_text, feed_random_storage_text, feed_random_text,
+};
 use cloud_conformance::search::scenarios::web;
 use cloud_controller_aws::Aws;
+use cloud_mocks::aws::MockAws;
 use cloud_mocks::cloud::MockCloud;
 
 use crate::rig;
 use crate::scene;
 
-#[tokio::test]
-async fn no_annotation_changes_a_path_or_reaches_a_filter() {
-    let rig = rig().await;
-    rig.add_node();
+fn forbid_meaningful_text(rig: &Rig<MockAws>) {
     rig.cloud.tap().overhear(|request| {
         assert_eq!(request.uri().path_and_query().unwrap(), "/");
         let body = String::from_utf8_lossy(request.body());
@@ -26,6 +27,13 @@ async fn no_annotation_changes_a_path_or_reaches_a_filter() {
             );
         }
     });
+}
+
+#[tokio::test]
+async fn no_annotation_changes_a_path_or_reaches_a_filter() {
+    let rig = rig().await;
+    rig.add_node();
+    forbid_meaningful_text(&rig);
 
     apply_meaningful_text(&rig, &scene::web(&[]), &Aws::default().reference().annotations).await;
 
@@ -80,4 +88,18 @@ async fn a_limit_that_aws_never_raises_is_refused_before_any_write() {
         rig.apply(&largest).await;
         rig.delete(&largest).await;
     }
+}
+
+#[tokio::test]
+async fn no_storage_parameter_changes_a_path_or_a_filter() {
+    let rig = crate::ebs::rig().await;
+    forbid_meaningful_text(&rig);
+
+    create_with_meaningful_text(&rig, "disk").await;
+}
+
+#[tokio::test]
+async fn no_storage_parameter_or_volume_id_causes_a_panic() {
+    let rig = crate::ebs::rig().await;
+    feed_random_storage_text(&rig, "disk").await;
 }

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use cloud_api::{ConfigFile, ErrorKind, ProviderFactory, RouteRequest, Setup};
-use cloud_conformance::limits::{apply_meaningful_text, feed_random_text};
+use cloud_conformance::limits::{
+    apply_meaningful_text, create_with_meaningful_text, feed_random_storage_text, feed_random_text,
+};
 use cloud_controller_azure::Azure;
 use cloud_mocks::azure::{MockAzure, SECRET};
 use cloud_mocks::cloud::MockCloud;
@@ -12,15 +14,19 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use serde_json::json;
 
 use crate::places::Stub;
-use crate::{INTERNAL, LINK, add, annotated, plain, rig};
+use crate::{INTERNAL, LINK, Rig, add, annotated, plain, rig};
 
-#[tokio::test]
-async fn no_annotation_changes_a_path_or_a_query() {
-    let rig = rig().await;
+fn forbid_meaningful_text(rig: &Rig) {
     rig.cloud.tap().overhear(|request| {
         let uri = request.uri().to_string();
         assert!(!["evil", "..", "*", "%2A"].iter().any(|text| uri.contains(text)), "{uri}");
     });
+}
+
+#[tokio::test]
+async fn no_annotation_changes_a_path_or_a_query() {
+    let rig = rig().await;
+    forbid_meaningful_text(&rig);
     let (mut linked, mut others) = (Azure::default().reference().annotations, Vec::new());
     others
         .extend(linked.extract_if(.., |s| !s.name.contains("-pls-") && !s.name.contains("subnet")));
@@ -121,4 +127,22 @@ async fn a_service_with_more_rules_than_a_load_balancer_holds_is_refused_alone()
     assert_eq!(error.kind(), ErrorKind::Exhausted);
     assert!(reports[&due[1]].state.is_ok());
     assert!(rig.cloud.tap().count("PUT loadBalancers") <= 3);
+}
+
+#[tokio::test]
+async fn no_storage_parameter_changes_a_path_or_a_filter() {
+    let rig = crate::disks::rig().await;
+    forbid_meaningful_text(&rig);
+
+    for kind in ["disk", "file"] {
+        create_with_meaningful_text(&rig, kind).await;
+    }
+}
+
+#[tokio::test]
+async fn no_storage_parameter_or_volume_id_causes_a_panic() {
+    let rig = crate::disks::rig().await;
+    for kind in ["disk", "file"] {
+        feed_random_storage_text(&rig, kind).await;
+    }
 }
