@@ -28,7 +28,7 @@ pub struct Machine {
 /// One port of a load balancer, as a client would find it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listener {
-    /// The node names of the machines that are registered behind it.
+    /// The node names of the machines that are registered behind it, and not switched off there.
     pub members: BTreeSet<String>,
     /// Those of the members that still exist, and that the firewalls let its traffic reach.
     pub reachable: BTreeSet<String>,
@@ -45,6 +45,34 @@ pub struct Balancer {
     pub internal: bool,
     /// Its listeners, by port.
     pub listeners: BTreeMap<u16, Listener>,
+}
+
+/// What a load balancer's health check finds at one port of one machine.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Probe {
+    /// It is healthy.
+    #[default]
+    Passes,
+    /// Nothing listens.
+    Refused,
+    /// Nothing answers.
+    TimesOut,
+    /// It answers with this HTTP status, which is no success.
+    Status(u16),
+}
+
+/// The results of health checks, by machine IP and port. One that is not listed passes.
+#[derive(Clone, Default)]
+pub(crate) struct Probes(BTreeMap<(String, u16), Probe>);
+
+impl Probes {
+    pub fn set(&mut self, ip: &str, port: u16, result: Probe) {
+        self.0.insert((ip.into(), port), result);
+    }
+
+    pub fn get(&self, ip: &str, port: u16) -> Probe {
+        self.0.get(&(ip.into(), port)).copied().unwrap_or_default()
+    }
 }
 
 /// A fake cloud that is ready for the cluster [`CLUSTER`]: a network, subnets in three zones, a
@@ -74,6 +102,9 @@ pub trait MockCloud: Send + Sync + 'static {
 
     /// Ends the instance for good.
     fn terminate(&self, machine: &Machine);
+
+    /// Sets what the health checks find at a port of the machine with this IP.
+    fn set_probe(&self, machine_ip: &str, probe_port: u16, result: Probe);
 
     /// A well-formed providerID in another region or subscription.
     fn foreign_provider_id(&self) -> String;

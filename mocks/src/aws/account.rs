@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::query::{Query, Tags};
+use crate::cloud::Probes;
 
 pub(super) const REGION: &str = "us-east-1";
 pub(super) const VPC: &str = "vpc-0001";
@@ -111,6 +112,7 @@ pub(super) struct LoadBalancer {
     /// This and the rest are classic only.
     pub probe: Query,
     pub members: BTreeSet<String>,
+    pub draining: BTreeMap<String, Draining>,
     pub policies: BTreeMap<String, Query>,
     pub listener_policies: BTreeMap<u16, Vec<String>>,
     pub backend_policies: BTreeMap<u16, Vec<String>>,
@@ -122,8 +124,16 @@ pub(super) struct TargetGroup {
     pub attributes: Query,
     /// Until when each member is `initial`.
     pub members: BTreeMap<String, Instant>,
-    /// Until when each former member is still listed.
-    pub draining: BTreeMap<String, Instant>,
+    pub draining: BTreeMap<String, Draining>,
+}
+
+/// A target that has been deregistered.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Draining {
+    /// Until when it still gets new connections.
+    pub receives_until: Instant,
+    /// Until when it is listed as draining, and keeps its open connections.
+    pub listed_until: Instant,
 }
 
 #[derive(Clone, Default)]
@@ -145,6 +155,7 @@ pub(super) struct Account {
     pub held: BTreeMap<String, Instant>,
     /// By address, whether each Fargate task runs.
     pub tasks: BTreeMap<String, bool>,
+    pub probes: Probes,
     pub instances: BTreeMap<String, Instance>,
     pub subnets: BTreeMap<String, Subnet>,
     pub groups: BTreeMap<String, Group>,

@@ -86,7 +86,7 @@ impl Account {
                     .get(&name)
                     .ok_or_else(|| refused("LoadBalancerNotFound", &name))?
                     .clone();
-                let answer = self.edit_classic(&mut lb, action, q)?;
+                let answer = self.edit_classic(&mut lb, action, q, now)?;
                 self.check_placement(&lb)?;
                 self.classic.insert(name, lb);
                 Ok(answer)
@@ -132,7 +132,7 @@ impl Account {
         Ok(json!({"DNSName": self.classic.entry(name).or_insert(lb).hostname}))
     }
 
-    fn edit_classic(&self, lb: &mut LoadBalancer, action: &str, q: &Query) -> Answer {
+    fn edit_classic(&self, lb: &mut LoadBalancer, action: &str, q: &Query, now: Instant) -> Answer {
         let ids: Vec<_> =
             q.structs("Instances.member").iter().map(|i| i.text("InstanceId")).collect();
         let policies = q.list("PolicyNames.member");
@@ -148,6 +148,7 @@ impl Account {
                 }
                 return Ok(json!({"LoadBalancerAttributes": all}));
             }
+            "DescribeInstanceHealth" => return Ok(self.instance_health(lb, now)),
             "DescribeLoadBalancerPolicies" => {
                 let found = policies.iter().map(|name| json!({"PolicyName": name}));
                 return Ok(json!({"PolicyDescriptions": Vec::from_iter(found)}));
@@ -206,10 +207,15 @@ impl Account {
                         "InvalidInstance",
                         &id,
                     )?;
+                    lb.draining.remove(&id);
                     lb.members.insert(id);
                 }
             }
-            "DeregisterInstancesFromLoadBalancer" => lb.members.retain(|id| !ids.contains(id)),
+            "DeregisterInstancesFromLoadBalancer" => {
+                let draining = self.draining_instance(&lb.attributes, now);
+                let leaving = ids.into_iter().filter(|id| lb.members.remove(id));
+                lb.draining.extend(leaving.map(|id| (id, draining)));
+            }
             _ => return Err(Problem::Unknown(format!("elb {action}"))),
         }
         Ok(json!({}))

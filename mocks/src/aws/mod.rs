@@ -10,6 +10,7 @@ mod ebs_limits;
 mod ebs_storage;
 mod ec2;
 mod fake;
+mod health;
 mod history;
 mod iam;
 mod inspect;
@@ -29,7 +30,7 @@ use self::account::{Instance, NODE_GROUP, OURS, REGION, ZONES};
 pub use self::fake::FakeAws;
 use self::history::Ages;
 pub use self::metadata::Metadata;
-use crate::cloud::{Balancer, Machine, MockCloud};
+use crate::cloud::{Balancer, Machine, MockCloud, Probe};
 use crate::harsh::{Harshness, Lag};
 use crate::tap::Tap;
 use crate::wire::{Server, Wire};
@@ -167,6 +168,10 @@ impl MockCloud for MockAws {
 
     fn set_stopped(&self, machine: &Machine, stopped: bool) {
         self.set_state(machine, if stopped { "stopped" } else { "running" });
+    }
+
+    fn set_probe(&self, machine_ip: &str, probe_port: u16, result: Probe) {
+        self.wire.state().account.probes.set(machine_ip, probe_port, result);
     }
 
     fn terminate(&self, machine: &Machine) {

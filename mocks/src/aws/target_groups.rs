@@ -1,7 +1,5 @@
 //! The target groups of network load balancers.
 
-use std::time::Duration;
-
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -9,9 +7,6 @@ use super::account::{Account, LoadBalancer, TargetGroup};
 use super::classic::settings;
 use super::network::{ARN, TARGET, set_attributes};
 use super::query::{Answer, Problem, Query, refused, require};
-
-/// The default of `deregistration_delay.timeout_seconds`.
-const DRAINING: Duration = Duration::from_secs(300);
 
 fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
     let mut new = settings.clone();
@@ -56,7 +51,7 @@ impl Account {
             "DescribeTargetGroupAttributes" | "ModifyTargetGroupAttributes" => {
                 return set_attributes(&mut self.group(q)?.attributes, q);
             }
-            "DescribeTargetHealth" => return self.describe_health(q, now),
+            "DescribeTargetHealth" => return self.target_health(q, now),
             "RegisterTargets" => {
                 for id in &ids {
                     let runs = self.instances.get(id).is_some_and(|i| i.state == "running");
@@ -70,43 +65,15 @@ impl Account {
                 }
             }
             "DeregisterTargets" => {
+                let attributes = self.group(q)?.attributes.clone();
+                let draining = self.draining_target(&attributes, now);
                 let group = self.group(q)?;
                 let leaving = ids.into_iter().filter(|id| group.members.remove(id).is_some());
-                group.draining.extend(leaving.map(|id| (id, now + DRAINING)));
+                group.draining.extend(leaving.map(|id| (id, draining)));
             }
             _ => return Err(Problem::Unknown(format!("elbv2 {action}"))),
         }
         Ok(json!({}))
-    }
-
-    fn describe_health(&mut self, q: &Query, now: Instant) -> Answer {
-        let group = self.group(q)?.clone();
-        let arn = q.text("TargetGroupArn");
-        let unused = self.probes_attached_only && self.user_of(&arn).is_none();
-        let members = group.members.iter().map(|(id, &healthy_at)| {
-            let state = if unused || self.instances[id].state != "running" {
-                "unused"
-            } else if self.slow_states.is_zero() || self.has_come(healthy_at, &arn, now) {
-                "healthy"
-            } else {
-                "initial"
-            };
-            (id, state)
-        });
-        let draining =
-            group.draining.iter().filter(|(_, until)| !self.has_come(**until, &arn, now));
-        let targets = members.chain(draining.map(|(id, _)| (id, "draining"))).map(|(id, state)| {
-            let reason = match state {
-                "initial" => Some("Elb.RegistrationInProgress"),
-                "draining" => Some("Target.DeregistrationInProgress"),
-                "unused" if unused => Some("Target.NotInUse"),
-                "unused" => Some("Target.InvalidState"),
-                _ => None,
-            };
-            json!({"Target": {"Id": id, "Port": group.settings.get("Port")},
-                "TargetHealth": {"State": state, "Reason": reason}})
-        });
-        Ok(json!({"TargetHealthDescriptions": targets.collect::<Vec<_>>()}))
     }
 
     /// A listener is about to forward to the group.
@@ -117,7 +84,7 @@ impl Account {
         }
     }
 
-    fn group(&mut self, q: &Query) -> Answer<&mut TargetGroup> {
+    pub(super) fn group(&mut self, q: &Query) -> Answer<&mut TargetGroup> {
         let arn = q.need("TargetGroupArn")?;
         self.target_groups.get_mut(&arn).ok_or_else(|| refused("TargetGroupNotFound", arn))
     }

@@ -44,6 +44,7 @@ pub struct Manager {
     /// Whether callers of the Files REST API are outside of what an account's firewall admits.
     pub outside_the_network: bool,
     pub(super) files: super::files::Files,
+    pub(super) health: super::health::Health,
     pub(super) origin: String,
     pub(super) local_machine: Option<String>,
     pub(super) store: Store,
@@ -84,7 +85,8 @@ impl Fake for Manager {
             let local = path.starts_with("/metadata/") && !path.ends_with("endpoints");
             (if local { "imds" } else { "login" }, last(path), "")
         };
-        let write = api == "arm" && method != Method::GET && kind != "listKeys";
+        let write =
+            api == "arm" && method != Method::GET && !["listKeys", "health"].contains(&kind);
         Call { api, operation: format!("{method} {kind}"), target: target.into(), write, status: 0 }
     }
 
@@ -169,6 +171,13 @@ impl Manager {
         let of_storage = of_storage.or_else(|| self.poll_account(path, now));
         let response = match *request.method() {
             _ if of_storage.is_some() => of_storage,
+            Method::POST if path.ends_with("/health") => self.start_health_query(path, now),
+            Method::GET
+                if path.contains("/Microsoft.Network/locations/")
+                    && path.contains("/operationResults/") =>
+            {
+                self.health_result(path, now)
+            }
             Method::GET => self.read(request, now),
             Method::PATCH => self.patch_tags(path, &body),
             Method::PUT if !body.is_object() => {

@@ -7,6 +7,7 @@ mod disks;
 mod document;
 mod file_tree;
 mod files;
+mod health;
 mod history;
 mod inspect;
 mod limits;
@@ -37,7 +38,7 @@ pub use self::file_tree::{Entry, EntryKind};
 pub use self::machines::Kind;
 pub use self::manager::Manager;
 pub use self::role::Role;
-use crate::cloud::{Balancer, Machine, MockCloud};
+use crate::cloud::{Balancer, Machine, MockCloud, Probe};
 use crate::harsh::{Harshness, Lag};
 use crate::tap::Tap;
 use crate::tls::TlsFront;
@@ -243,6 +244,10 @@ impl MockCloud for MockAzure {
         let store = &mut self.state().store;
         store.edit(&machine_key(machine)).unwrap()["properties"]["instanceView"]["statuses"] =
             statuses;
+    }
+
+    fn set_probe(&self, machine_ip: &str, probe_port: u16, result: Probe) {
+        self.state().health.probes.set(machine_ip, probe_port, result);
     }
 
     fn terminate(&self, machine: &Machine) {

@@ -119,7 +119,9 @@ impl Role {
         let path = request.uri().path();
         let kind = full_type(path);
         // Roles that work for Go name neither a provider's metadata nor its operations.
-        if !kind.contains('/') || kind.to_lowercase().ends_with("operations") {
+        let is_operation = kind.to_lowercase().ends_with("operations")
+            || kind == "Microsoft.Network/locations/operationResults";
+        if !kind.contains('/') || is_operation {
             return Ok(());
         }
         let verb = match *request.method() {

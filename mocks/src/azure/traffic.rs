@@ -26,7 +26,7 @@ impl Store {
     }
 
     /// The addresses of a pool's members, by Node name.
-    fn members(&self, pool_id: &str) -> BTreeMap<String, String> {
+    pub(super) fn members(&self, pool_id: &str) -> BTreeMap<String, String> {
         let listed = self
             .find(pool_id)
             .map_or(&[][..], |pool| children(pool, "loadBalancerBackendAddresses"));
@@ -39,8 +39,16 @@ impl Store {
         inside.map(|(name, c)| (name.to_owned(), text(&c["privateIPAddress"]).to_owned())).collect()
     }
 
+    /// The `adminState` of the pool's entry for this address.
+    pub(super) fn admin_state(&self, pool_id: &str, ip: &str) -> &str {
+        let pool = self.find(pool_id).into_iter();
+        let mut entries = pool.flat_map(|pool| children(pool, "loadBalancerBackendAddresses"));
+        let entry = entries.find(|entry| entry["properties"]["ipAddress"] == ip);
+        entry.and_then(|entry| entry["properties"]["adminState"].as_str()).unwrap_or("None")
+    }
+
     /// The names of the Nodes whose machines do not run.
-    fn stopped(&self) -> BTreeSet<&str> {
+    pub(super) fn stopped(&self) -> BTreeSet<&str> {
         let machines = self.all("virtualMachines").map(|machine| &machine["properties"]);
         machines
             .filter(|m| m["instanceView"]["statuses"][1]["code"] != "PowerState/running")
@@ -124,7 +132,11 @@ impl Store {
             let floating = rule["enableFloatingIP"] == true;
             let mut listener = Listener::default();
             listener.sources.extend(floating.then(|| sources(&address)).into_iter().flatten());
-            for (name, ip) in self.members(&key(&rule["backendAddressPool"])) {
+            let pool = key(&rule["backendAddressPool"]);
+            for (name, ip) in self.members(&pool) {
+                if self.admin_state(&pool, &ip) == "Down" {
+                    continue;
+                }
                 let admitted = sources(if floating { &address } else { &ip });
                 if !admitted.is_empty() && !stopped.contains(name.as_str()) {
                     listener.reachable.insert(name.clone());

@@ -1,0 +1,107 @@
+//! What both kinds of load balancer say about their targets, and how long a target drains.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::Instant;
+
+use super::account::{Account, Draining, LoadBalancer};
+use super::query::{Answer, Query};
+use crate::cloud::Probe;
+use crate::harsh::Harshness;
+
+/// For how long an NLB sends new connections to a target that has been deregistered.
+const NLB_PROPAGATION: Duration = Duration::from_secs(120);
+
+impl Account {
+    /// A time on the clock of the slow states. An account without slow states keeps real times.
+    fn scaled(&self, real: Duration) -> Duration {
+        if self.slow_states.is_zero() {
+            return real;
+        }
+        real.mul_f64(self.slow_states.div_duration_f64(Harshness::SEARCH.slow_states))
+    }
+
+    fn timeout(&self, attributes: &Query, name: &str) -> Duration {
+        self.scaled(Duration::from_secs(attributes.text(name).parse().unwrap()))
+    }
+
+    /// A target that leaves a target group with these attributes now.
+    pub(super) fn draining_target(&self, attributes: &Query, now: Instant) -> Draining {
+        Draining {
+            receives_until: now + self.scaled(NLB_PROPAGATION),
+            listed_until: now + self.timeout(attributes, "deregistration_delay.timeout_seconds"),
+        }
+    }
+
+    /// An instance that leaves a classic load balancer with these attributes now.
+    pub(super) fn draining_instance(&self, attributes: &Query, now: Instant) -> Draining {
+        let mut listed_until = now;
+        if attributes.get("ConnectionDraining.Enabled") == Some("true") {
+            listed_until += self.timeout(attributes, "ConnectionDraining.Timeout");
+        }
+        Draining { receives_until: now, listed_until }
+    }
+
+    fn passes(&self, id: &str, port: &str) -> bool {
+        self.probes.get(&self.instances[id].ip, port.parse().unwrap()) == Probe::Passes
+    }
+
+    /// An NLB gives one reason for every failed health check.
+    pub(super) fn target_health(&mut self, q: &Query, now: Instant) -> Answer {
+        let group = self.group(q)?.clone();
+        let arn = q.text("TargetGroupArn");
+        let unused = self.probes_attached_only && self.user_of(&arn).is_none();
+        let port = group.settings.text("Port");
+        let probe_port = group.settings.text("HealthCheckPort").replace("traffic-port", &port);
+        let members = group.members.iter().map(|(id, &healthy_at)| {
+            let health = if unused {
+                ("unused", Some("Target.NotInUse"))
+            } else if self.instances[id].state != "running" {
+                ("unused", Some("Target.InvalidState"))
+            } else if !self.slow_states.is_zero() && !self.has_come(healthy_at, &arn, now) {
+                ("initial", Some("Elb.RegistrationInProgress"))
+            } else if self.passes(id, &probe_port) {
+                ("healthy", None)
+            } else {
+                ("unhealthy", Some("Target.FailedHealthChecks"))
+            };
+            (id, health)
+        });
+        let draining = group.draining.iter();
+        let draining =
+            draining.filter(|(_, target)| !self.has_come(target.listed_until, &arn, now));
+        let draining =
+            draining.map(|(id, _)| (id, ("draining", Some("Target.DeregistrationInProgress"))));
+        let targets = members.chain(draining).map(|(id, (state, reason))| {
+            json!({"Target": {"Id": id, "Port": port}, "HealthCheckPort": probe_port,
+                "TargetHealth": {"State": state, "Reason": reason}})
+        });
+        Ok(json!({"TargetHealthDescriptions": targets.collect::<Vec<_>>()}))
+    }
+
+    /// A draining instance is `InService`, and only its description tells.
+    pub(super) fn instance_health(&self, lb: &LoadBalancer, now: Instant) -> Value {
+        let target = lb.probe.text("Target");
+        let port = target.split([':', '/']).nth(1).unwrap();
+        let members = lb.members.iter().map(|id| {
+            let health = if self.instances[id].state != "running" {
+                ("OutOfService", "Instance", "Instance is in stopped state.")
+            } else if self.passes(id, port) {
+                ("InService", "N/A", "N/A")
+            } else {
+                let why = "Instance has failed at least the UnhealthyThreshold number of health \
+                           checks consecutively.";
+                ("OutOfService", "Instance", why)
+            };
+            (id, health)
+        });
+        let draining = lb.draining.iter().filter(|(_, instance)| instance.listed_until > now);
+        let leaving = ("InService", "N/A", "Instance deregistration currently in progress.");
+        let states = members.chain(draining.map(|(id, _)| (id, leaving)));
+        let states = states.map(|(id, (state, code, description))| {
+            json!({"InstanceId": id, "State": state, "ReasonCode": code, "Description": description})
+        });
+        json!({"InstanceStates": states.collect::<Vec<_>>()})
+    }
+}
