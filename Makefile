@@ -11,7 +11,7 @@ SEMVER := $(CACHE)/semver-$(SEMVER_VERSION)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BIN := $(TARGET)/debug
 
-.PHONY: build demo test search semver interop lint bench reference packaging
+.PHONY: build demo test cluster-test search semver interop lint bench reference packaging
 
 build:
 	cargo build --workspace --locked
@@ -26,6 +26,11 @@ test:
 ifeq ($(shell id -u),0)
 	cargo test --workspace --locked --test e2e -- --ignored
 endif
+
+# Our image and chart on real kubelets, with real packets. Needs root. SHORT=1 is CI's form, and ONLY
+# names clusters and checks.
+cluster-test: build
+	$(BIN)/cluster-test $(if $(filter-out 0,$(SHORT)),--short) $(ONLY)
 
 # Random histories from new seeds, for MINUTES on each cloud. A failure prints its seed.
 search:

@@ -1,6 +1,7 @@
-//! A real etcd and kube-apiserver on loopback, with no kubelet and no other controller.
+//! A real etcd and kube-apiserver, with no kubelet and no other controller.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -41,6 +42,8 @@ pub struct TestCluster {
     etcd: Process,
     etcd_url: String,
     port: u16,
+    /// The address at which kubelets reach it. Without one it listens on loopback only.
+    advertised: Option<Ipv4Addr>,
     http: reqwest::Client,
     authority: CertifiedIssuer<'static, KeyPair>,
     folder: TempDir,
@@ -49,6 +52,16 @@ pub struct TestCluster {
 impl TestCluster {
     /// Starts both programs and waits until the API server is ready.
     pub async fn start() -> Self {
+        Self::start_at(None).await
+    }
+
+    /// A control plane for real kubelets, which reach it at `address`. It listens on every
+    /// interface, so the caller must be in a network namespace of its own.
+    pub async fn start_for_kubelets(address: Ipv4Addr) -> Self {
+        Self::start_at(Some(address)).await
+    }
+
+    async fn start_at(advertised: Option<Ipv4Addr>) -> Self {
         let folder = tempfile::tempdir().unwrap();
         let [etcd_url, peer_url] = [(); 2].map(|()| format!("http://127.0.0.1:{}", free_port()));
         let etcd = Process::spawn(
@@ -67,8 +80,9 @@ impl TestCluster {
             .tls_certs_only([Certificate::from_der(authority.der()).unwrap()])
             .build()
             .unwrap();
+        let port = free_port();
         let mut cluster =
-            Self { api_server: None, etcd, etcd_url, port: free_port(), http, authority, folder };
+            Self { api_server: None, etcd, etcd_url, port, advertised, http, authority, folder };
         let (certificate, key) = cluster.issue("kube-apiserver", "servers");
         let accounts = KeyPair::generate().unwrap();
         cluster.write("ca.crt", &cluster.authority.pem());
@@ -88,20 +102,31 @@ impl TestCluster {
 
     /// Starts the API server, on the same port as before, and waits until it is ready.
     pub async fn start_api_server(&mut self) {
+        let reach = match self.advertised {
+            None => [
+                "--bind-address=127.0.0.1",
+                "--advertise-address=127.0.0.1",
+                "--endpoint-reconciler-type=none",
+                "--authorization-mode=RBAC",
+            ],
+            Some(address) => [
+                "--bind-address=0.0.0.0",
+                &format!("--advertise-address={address}"),
+                "--enable-admission-plugins=NodeRestriction",
+                "--authorization-mode=Node,RBAC",
+            ],
+        };
         let mut server = Process::spawn(
             Command::new(programs::cluster().join("kube-apiserver"))
                 .current_dir(self.folder.path())
                 .arg(format!("--etcd-servers={}", self.etcd_url))
                 .arg(format!("--secure-port={}", self.port))
+                .args(reach)
                 .args([
-                    "--bind-address=127.0.0.1",
-                    "--advertise-address=127.0.0.1",
-                    "--endpoint-reconciler-type=none",
                     "--tls-cert-file=server.crt",
                     "--tls-private-key-file=server.key",
                     "--client-ca-file=ca.crt",
                     "--token-auth-file=tokens.csv",
-                    "--authorization-mode=RBAC",
                     "--service-account-key-file=accounts.pub",
                     "--service-account-signing-key-file=accounts.key",
                     "--service-account-issuer=https://kubernetes.default.svc",
@@ -126,14 +151,22 @@ impl TestCluster {
         format!("https://127.0.0.1:{}", self.port)
     }
 
+    /// The API server's port.
+    pub fn port(&self) -> u16 {
+        self.port
+    }
+
     /// The cluster's certificate authority, in PEM.
     pub fn authority(&self) -> String {
         self.authority.pem()
     }
 
-    /// A certificate and its key, in PEM, that are good for a client and for a loopback server.
+    /// A certificate and its key, in PEM, that are good for a client, and for a server at any
+    /// of the API server's addresses.
     pub fn issue(&self, user: &str, group: &str) -> (String, String) {
-        let mut params = CertificateParams::new(["127.0.0.1".into(), "localhost".into()]).unwrap();
+        let mut names = vec!["127.0.0.1".into(), "localhost".into(), "10.96.0.1".into()];
+        names.extend(self.advertised.map(|address| address.to_string()));
+        let mut params = CertificateParams::new(names).unwrap();
         params.distinguished_name.push(DnType::CommonName, user);
         params.distinguished_name.push(DnType::OrganizationName, group);
         let key = KeyPair::generate().unwrap();

@@ -62,6 +62,13 @@ impl Devices {
         self.0.lock().folder.path().join(&machine.node_name)
     }
 
+    /// The loop devices of the disks that are attached to the machine.
+    pub fn attached(&self, machine: &Machine) -> Vec<PathBuf> {
+        let state = self.0.lock();
+        let on_machine = state.shown.iter().filter(|((_, node), _)| *node == machine.node_name);
+        on_machine.map(|(_, shown)| shown.device.clone()).collect()
+    }
+
     /// The loop device of an attached disk.
     pub fn device(&self, id: &str, machine: &Machine) -> PathBuf {
         self.0.lock().shown[&(id.to_lowercase(), machine.node_name.clone())].device.clone()

@@ -1,7 +1,8 @@
 //! Stateful fakes of AWS and Azure, a real test cluster, and the demo.
 //!
 //! Nothing here shares code with the providers, so that it cannot share their mistakes, and
-//! nothing here is linked into the product. Everything listens on loopback only.
+//! nothing here is linked into the product. Everything listens on loopback only, or in a network
+//! namespace of its own.
 
 #![allow(
     clippy::unwrap_used,
@@ -16,6 +17,7 @@ pub mod cloud;
 pub mod cluster;
 pub mod csi;
 pub mod devices;
+pub mod forwarding;
 pub mod harsh;
 pub mod inspect;
 pub mod process;

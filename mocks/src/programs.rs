@@ -26,6 +26,14 @@ pub fn cluster() -> PathBuf {
     })
 }
 
+/// Like [`cluster`], with the kubelet, kube-proxy, the scheduler and the controller manager too.
+pub fn whole_cluster() -> PathBuf {
+    let folder = cluster();
+    let cure = "install micromamba or conda, unset KUBEBUILDER_ASSETS, and remove that folder";
+    assert!(folder.join("kubelet").exists(), "{} has no kubelet: {cure}", folder.display());
+    folder
+}
+
 /// kube-controller-manager 1.25.3, which still has Go's AWS and Azure providers built in.
 pub fn go_controller() -> PathBuf {
     cached("kubernetes-1.25.3", |folder| conda_create(folder, &["kubernetes-server=1.25.3"]))
@@ -46,12 +54,18 @@ pub fn moto() -> PathBuf {
     .join("moto_server")
 }
 
-/// The `bin` folder of a cache entry, which `install` fills if no earlier run has.
-fn cached(name: &str, install: impl FnOnce(&Path)) -> PathBuf {
+/// The folder that outlasts test runs.
+pub fn cache() -> PathBuf {
     let home = || std::env::home_dir().expect("a home folder").join(".cache");
     let cache = std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
     let cache = cache.join("cloud-controller");
     fs::create_dir_all(&cache).expect("the cache folder can be made");
+    cache
+}
+
+/// The `bin` folder of a cache entry, which `install` fills if no earlier run has.
+fn cached(name: &str, install: impl FnOnce(&Path)) -> PathBuf {
+    let cache = cache();
     let lock = File::create(cache.join(format!("{name}.lock"))).unwrap();
     lock.lock().unwrap();
     let folder = cache.join(name);

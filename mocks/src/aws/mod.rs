@@ -10,6 +10,7 @@ mod ebs_limits;
 mod ebs_storage;
 mod ec2;
 mod fake;
+mod forwarding;
 mod health;
 mod history;
 mod iam;

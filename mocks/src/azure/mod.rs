@@ -7,6 +7,7 @@ mod disks;
 mod document;
 mod file_tree;
 mod files;
+mod forwarding;
 mod health;
 mod history;
 mod inspect;

@@ -56,7 +56,7 @@ impl Store {
             .collect()
     }
 
-    fn address(&self, frontend: &Value) -> String {
+    pub(super) fn address(&self, frontend: &Value) -> String {
         let public = self.find(&key(&frontend["properties"]["publicIPAddress"]));
         text(public.map_or(
             &frontend["properties"]["privateIPAddress"],
@@ -65,7 +65,7 @@ impl Store {
         .into()
     }
 
-    fn security_rules(&self) -> Vec<&Value> {
+    pub(super) fn security_rules(&self) -> Vec<&Value> {
         let mut rules: Vec<_> =
             self.all("networkSecurityGroups").flat_map(|g| children(g, "securityRules")).collect();
         rules.sort_by_key(|rule| rule["properties"]["priority"].as_u64());
