@@ -97,22 +97,24 @@ async fn members_follow_the_nodes_that_may_be_backends(world: World<impl MockClo
     world.event("web", "UnAvailableLoadBalancer").await;
     let [unready, labelled, tainted] =
         [world.add_node().await, world.add_node().await, world.add_node().await];
+    // Without this one, the tainted Node would be the last that serves, and would stay.
+    let other = world.add_node().await;
     world.set_ready(&unready, "False").await;
     world.cluster.patch(&node_path(&unready), &json!({"spec": {"unschedulable": true}})).await;
-    reaches(&world, &web, &[&unready, &labelled, &tainted]).await;
+    reaches(&world, &web, &[&unready, &labelled, &tainted, &other]).await;
 
     let exclude = |value| json!({"metadata": {"labels": {"node.kubernetes.io/exclude-from-external-load-balancers": value}}});
     let taints = json!([{"key": "ToBeDeletedByClusterAutoscaler", "effect": "NoSchedule"}]);
     world.cluster.patch(&node_path(&labelled), &exclude(json!(""))).await;
     world.cluster.patch(&node_path(&tainted), &json!({"spec": {"taints": taints}})).await;
-    reaches(&world, &web, &[&unready]).await;
+    reaches(&world, &web, &[&unready, &other]).await;
 
     world.cluster.patch(&node_path(&tainted), &json!({"spec": {"taints": []}})).await;
-    reaches(&world, &web, &[&unready, &tainted]).await;
+    reaches(&world, &web, &[&unready, &tainted, &other]).await;
 
     world.cluster.patch(&node_path(&labelled), &exclude(Value::Null)).await;
     world.cluster.delete(&node_path(&unready)).await;
-    reaches(&world, &web, &[&labelled, &tainted]).await;
+    reaches(&world, &web, &[&labelled, &tainted, &other]).await;
     world.event("web", "UpdatedLoadBalancer").await;
 }
 
