@@ -54,9 +54,20 @@ fn rules(manifest: Manifest) -> Vec<Value> {
     rules
 }
 
+fn controller() -> Value {
+    json!({"kind": "ServiceAccount", "name": ACCOUNT, "namespace": "kube-system"})
+}
+
+/// Adds the one rule that our chart has and the Go manifests for AWS lack. Its binding is called
+/// `test:slices`.
+pub async fn allow_endpoint_slices(cluster: &TestCluster) {
+    let rule = rule("discovery.k8s.io", &["endpointslices"], &["list", "watch"]);
+    grant(cluster, "slices", &controller(), &[rule]).await;
+}
+
 /// Gives [`crate::cluster::User::Controller`] the rules of `manifest`.
 pub async fn install(cluster: &TestCluster, manifest: Manifest) {
-    let subject = json!({"kind": "ServiceAccount", "name": ACCOUNT, "namespace": "kube-system"});
+    let subject = controller();
     let reader = binding("Role", "extension-apiserver-authentication-reader", &subject);
     cluster.create(&format!("{RBAC}/namespaces/kube-system/rolebindings"), &reader).await;
     grant(cluster, "system:cloud-controller-manager", &subject, &rules(manifest)).await;

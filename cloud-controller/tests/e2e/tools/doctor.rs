@@ -1,6 +1,7 @@
 //! `doctor`, on a good set-up and on one with mistakes planted in it.
 
 use cloud_mocks::cloud::MockCloud;
+use cloud_mocks::rbac;
 use cloud_mocks::world::World;
 use serde_json::{Value, json};
 
@@ -23,7 +24,20 @@ fn complaints(report: &Value) -> Vec<String> {
 
 async fn is_clean(world: &World<impl MockCloud>) -> Value {
     world.register_initialised(&world.cloud.launch()).await;
-    world.create("web", json!({})).await;
+    rbac::allow_endpoint_slices(&world.cluster).await;
+    let slice = json!({
+        "metadata": {"name": "web-1", "labels": {"kubernetes.io/service-name": "web"}},
+        "addressType": "IPv4", "endpoints": [{"addresses": ["10.244.0.5"]}],
+    });
+    world
+        .cluster
+        .create("/apis/discovery.k8s.io/v1/namespaces/default/endpointslices", &slice)
+        .await;
+    let mut controller = world.start(&[]);
+    let draining = "service.beta.kubernetes.io/aws-load-balancer-connection-draining-enabled";
+    world.expose("web", json!({"metadata": {"annotations": {draining: "true"}}})).await;
+    world.quiet().await;
+    controller.terminate().await;
     let account = "--service-account=kube-system/cloud-controller-manager";
     let (status, report) = run(world, "doctor", &[account]).await;
     assert_eq!((status, complaints(&report)), (0, vec![]));
