@@ -36,6 +36,22 @@ pub enum Impact {
     ChangesAddress,
 }
 
+/// A step on a request's path to the Nodes, in the order in which `doctor service` checks them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Part {
+    /// The load balancer and its address.
+    Address,
+    /// The rules that admit clients and health checks.
+    Firewall,
+    /// What takes a port's traffic and forwards it.
+    Listener,
+    /// The health check.
+    Probe,
+    /// The Nodes behind the load balancer.
+    Members,
+}
+
 /// One value that differs.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -62,13 +78,15 @@ pub struct Change {
     pub fields: Vec<FieldChange>,
     /// How it shows to clients.
     pub impact: Impact,
+    /// The step of a request's path that it concerns, if any.
+    pub part: Option<Part>,
 }
 
 impl Change {
     /// A change without fields or impact.
     pub fn new(action: Action, kind: impl Into<String>, name: impl Into<String>) -> Self {
         let (kind, name) = (kind.into(), name.into());
-        Self { action, kind, name, fields: Vec::new(), impact: Impact::None }
+        Self { action, kind, name, fields: Vec::new(), impact: Impact::None, part: None }
     }
 
     /// Adds a field, unless its two values read the same.
@@ -85,6 +103,13 @@ impl Change {
     #[must_use]
     pub fn impact(mut self, impact: Impact) -> Self {
         self.impact = impact;
+        self
+    }
+
+    /// Sets the part.
+    #[must_use]
+    pub fn part(mut self, part: Part) -> Self {
+        self.part = Some(part);
         self
     }
 }
@@ -129,11 +154,18 @@ pub struct Warning {
     pub reason: &'static str,
     /// What is wrong and what to do.
     pub message: String,
+    /// Whether the load balancer lacks something that the Service asks for, and so is not ready.
+    pub is_unmet: bool,
 }
 
 impl Warning {
     /// A warning with the given event reason.
     pub fn new(reason: &'static str, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), is_unmet: false }
+    }
+
+    /// A warning that the load balancer is not as the Service asks, and will stay so.
+    pub fn unmet(reason: &'static str, message: impl Into<String>) -> Self {
+        Self { is_unmet: true, ..Self::new(reason, message) }
     }
 }

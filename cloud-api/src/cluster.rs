@@ -1,6 +1,6 @@
 //! The view that a provider has of the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,6 +14,8 @@ pub struct Cluster {
     pub services: BTreeMap<Uid, Arc<Service>>,
     /// Every Node, backend or not, sorted by name.
     pub nodes: Vec<Arc<Node>>,
+    /// By Service, the names of the [draining](Node::draining) Nodes that it cannot do without.
+    pub last_serving: BTreeMap<Uid, BTreeSet<String>>,
 }
 
 impl Cluster {
@@ -24,7 +26,8 @@ impl Cluster {
     ) -> Self {
         let mut nodes: Vec<_> = nodes.into_iter().collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { services: services.into_iter().map(|s| (s.uid.clone(), s)).collect(), nodes }
+        let services = services.into_iter().map(|s| (s.uid.clone(), s)).collect();
+        Self { services, nodes, last_serving: BTreeMap::new() }
     }
 
     /// The Nodes that belong behind load balancers.
@@ -34,6 +37,16 @@ impl Cluster {
     pub fn backends(&self) -> Option<Vec<Arc<Node>>> {
         let backends = self.nodes.iter().filter(|node| node.backend).cloned();
         (!self.nodes.is_empty()).then(|| backends.collect())
+    }
+
+    /// Like [`Cluster::backends`], for a load balancer that only this Service uses. It leaves out
+    /// the draining Nodes that stay for the sake of other Services.
+    pub fn backends_of(&self, service: &Uid) -> Option<Vec<Arc<Node>>> {
+        let kept = self.last_serving.get(service);
+        let mut backends = self.backends()?;
+        backends
+            .retain(|node| !node.draining || kept.is_some_and(|kept| kept.contains(&node.name)));
+        Some(backends)
     }
 }
 

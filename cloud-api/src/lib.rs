@@ -15,6 +15,7 @@
 //! - **"Gone" is an answer** from a fresh read, never inferred from an error or a cache.
 
 mod annotation;
+mod backend_health;
 mod change;
 mod cluster;
 mod disk_host;
@@ -37,7 +38,8 @@ mod setup;
 mod storage_driver;
 
 pub use annotation::{Annotations, Setting};
-pub use change::{Action, Change, FieldChange, Impact, Mode, Warning};
+pub use backend_health::{BackendHealth, HealthCheck, Target, TargetState};
+pub use change::{Action, Change, FieldChange, Impact, Mode, Part, Warning};
 pub use cluster::{Cluster, Live};
 pub use disk_host::{Device, DiskHost, Host, Ownership, Share, Source, Volume};
 pub use disks::{
@@ -50,7 +52,9 @@ pub use inspection::{Finding, Inspector, Orphan, Severity, Survey};
 pub use instance_tags::{InstanceTags, Tags};
 pub use instances::{Instance, Instances, Lookup, Purpose};
 pub use labels::Labels;
-pub use load_balancers::{Batch, LoadBalancers, Report, Scope, State};
+pub use load_balancers::{
+    Attached, Batch, LoadBalancers, Members, NodeFilter, Report, Scope, State,
+};
 pub use metric::{Metric, MetricKind, Metrics};
 pub use node::{Address, AddressKind, Node};
 pub use one_by_one::{OneByOne, SimpleLoadBalancers};

@@ -1,10 +1,11 @@
 //! Load balancers for Services.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::stream::BoxStream;
 
-use crate::{Change, Error, Fence, Ingress, Live, Mode, Result, Service, Uid, Warning};
+use crate::{Change, Error, Fence, Ingress, Live, Mode, Node, Result, Service, Uid, Warning};
 
 /// Settles the load balancers of many Services at once, and answers for each as it finishes.
 ///
@@ -42,7 +43,16 @@ pub trait LoadBalancers: Send + Sync {
     fn node_labels(&self, _service: &Service) -> Option<Vec<String>> {
         None
     }
+
+    /// Which Nodes this cloud would put behind the Service's load balancer, whatever
+    /// [`Node::backend`] says. The caller counts on no other to serve it.
+    fn node_filter(&self, _service: &Service) -> NodeFilter<'_> {
+        Box::new(|_| true)
+    }
 }
+
+/// See [`LoadBalancers::node_filter`].
+pub type NodeFilter<'a> = Box<dyn Fn(&Node) -> bool + Send + 'a>;
 
 /// How much of a load balancer is due.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,12 +116,40 @@ pub struct Report {
     /// When to settle the [`Scope::Members`] again though no Node changes, because one of them
     /// cannot join yet. Unlike [`State::Pending`], this does not hold the address back.
     pub members_due: Option<Duration>,
+    /// How the members stand. Without this, a sync that succeeds is taken to have put the backends
+    /// in, and to have ended all traffic to the other Nodes.
+    pub members: Option<Members>,
+}
+
+/// The members of a load balancer after a sync.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Members {
+    /// If no backend is a member: the cause, and the cure.
+    pub missing: Option<String>,
+    /// By name, the [draining](Node::draining) Nodes that the load balancer has not let go of.
+    pub attached: BTreeMap<String, Attached>,
+    /// For how long traffic may still reach a Node after the load balancer has let go of it, or
+    /// has begun to.
+    pub drain_time: Duration,
+}
+
+/// Why a draining Node is still behind a load balancer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Attached {
+    /// It has yet to be taken out.
+    Member,
+    /// It is out, and the cloud is draining its connections.
+    Draining,
+    /// It will not be taken out. This is the cause, and the cure.
+    Pinned(String),
 }
 
 impl Report {
     /// A report without changes or warnings.
     pub fn new(state: Result<State>) -> Self {
-        Self { state, changes: Vec::new(), warnings: Vec::new(), members_due: None }
+        Self { state, changes: Vec::new(), warnings: Vec::new(), members_due: None, members: None }
     }
 
     /// The answer for a due Service that the cluster does not list.

@@ -22,6 +22,10 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
     /// Whether Kubernetes wants it behind load balancers. A provider may narrow this further.
     pub backend: bool,
+    /// Whether it is marked to go. It is then no `backend`, unless a Service cannot do without it:
+    /// see [`Cluster::backends_of`](crate::Cluster::backends_of). Its open connections should
+    /// last, so the firewall rules that admit them stay.
+    pub draining: bool,
 }
 
 impl Node {
@@ -34,6 +38,7 @@ impl Node {
             addresses: Vec::new(),
             pod_cidrs: Vec::new(),
             backend: true,
+            draining: false,
         }
     }
 

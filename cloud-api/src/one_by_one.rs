@@ -66,7 +66,7 @@ impl<T: SimpleLoadBalancers> OneByOne<T> {
         if service.paused {
             return Report::paused();
         }
-        let backends = cluster.backends();
+        let backends = cluster.backends_of(uid);
         if batch.mode == Mode::Apply {
             return Report::new(self.apply(service, backends.as_deref(), batch).await);
         }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use crate::{
-    Error, Inspector, Instance, InstanceTags, Instances, LoadBalancers, Metric, Result, Routes,
-    Setting, Setup, StorageDriver,
+    BackendHealth, Error, Inspector, Instance, InstanceTags, Instances, LoadBalancers, Metric,
+    Result, Routes, Setting, Setup, StorageDriver,
 };
 
 /// A connected cloud. Each capability is optional; a controller whose capability is missing does
@@ -14,6 +14,11 @@ use crate::{
 pub trait CloudProvider: Send + Sync {
     /// Load balancers for Services.
     fn load_balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
+        None
+    }
+
+    /// The results of those load balancers' health checks.
+    fn backend_health(&self) -> Option<Arc<dyn BackendHealth>> {
         None
     }
 

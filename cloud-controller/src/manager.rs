@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::cli::{Controller, DriftPolicy, ManagerFlags};
 use crate::cloud_config::{self, Source};
-use crate::controllers::{self, Context, Resync, ipam, lifecycle, node, routes, tagging};
+use crate::controllers::{Context, Resync, ipam, lifecycle, node, routes, service, tagging};
 use crate::election::{self, Elector, Term};
 use crate::health::Health;
 use crate::kubernetes::{Cache, Connector, Events};
@@ -206,11 +206,14 @@ impl Manager<'_> {
         if let Some(balancers) =
             provider.load_balancers().filter(|_| flags.wants(Controller::Service))
         {
-            let services = Arc::new(Cache::start(connector.client(), None).await);
-            list.push((
-                Controller::Service,
-                boxed(|c| controllers::service::run(c, services, balancers)),
-            ));
+            let options = service::Options {
+                services: Arc::new(Cache::start(connector.client(), None).await),
+                balancers,
+                checks: provider.backend_health(),
+                drains_cordoned: flags.drain_cordoned_nodes,
+                client: connector.client(),
+            };
+            list.push((Controller::Service, boxed(|c| service::run(c, options))));
         }
         if let Some(instances) = provider.instances().filter(|_| flags.wants(Controller::Node)) {
             let refresh_period = flags.nodes.node_status_update_frequency;

@@ -14,6 +14,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A Service has no working load balancer. Run cloud-controller doctor.
+      - alert: LoadBalancersHaveNoHealthyBackend
+        expr: max(cloud_controller_service_backends{state="down"}) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: A Service has an address and answers nothing. Run cloud-controller doctor.
       - alert: LoadBalancersHaveDrifted
         expr: max(cloud_controller_services{state="drifted"}) > 0
         for: 1h

@@ -38,6 +38,7 @@ metrics! {
     TAGGING_ERRORS: Counter "cloudprovider_aws_tagging_controller_work_item_errors_total" ["error_type"] "Failures to tag or untag an instance, on any cloud";
     TAGGING_DELAY: Histogram "inital_node_tagging_delay_seconds" [] "A Node's age when its instance was first tagged";
     SERVICES: Gauge "cloud_controller_services" ["state"] "Services by state: ready, pending, failing, drifted or paused";
+    BACKENDS: Gauge "cloud_controller_service_backends" ["state"] "Services by the health of their backends: healthy, degraded, down or unknown";
     DRIFT: Counter "cloud_controller_drift_total" ["kind"] "Changes found that were made behind our back, by kind: service, route or tag";
 }
 

@@ -26,8 +26,8 @@ pub struct Pace {
 }
 
 /// The names under which queues show in metrics: those of the Go programs, where they have one.
-pub const NAMES: [&str; 7] =
-    ["service", "service-status", "node", "Nodes", "Routes", "Tagging", "Ranges"];
+pub const NAMES: [&str; 8] =
+    ["service", "service-status", "node", "node-status", "Nodes", "Routes", "Tagging", "Ranges"];
 
 pub struct Queue<K> {
     name: &'static str,

@@ -12,7 +12,10 @@ use cloud_api::{
 use cloud_controller_core::Delta;
 use cloud_controller_core::drift::Resync;
 use cloud_controller_core::metrics::Registry;
-use cloud_controller_core::services::{self, ClusterApi, EventType, Options, ServiceView, Write};
+use cloud_controller_core::services::{
+    self, ClusterApi, Condition, Endpoints, EventType, NodeState, Options, ServiceView, Watches,
+    Write,
+};
 use futures::channel::mpsc::{self, UnboundedSender};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
@@ -59,8 +62,12 @@ impl LoadBalancers for Recorder {
 }
 
 impl ClusterApi for Recorder {
-    fn nodes(&self) -> Vec<Arc<Node>> {
-        vec![Node::new("node").into()]
+    fn endpoints(&self, _: &Uid) -> Option<Arc<Endpoints>> {
+        None
+    }
+
+    async fn write_drained(&self, _: &NodeState, _: Option<&Condition>) -> Result<()> {
+        Ok(())
     }
 
     async fn write(&self, _: &ServiceView, write: &Write) -> Result<()> {
@@ -82,13 +89,19 @@ impl ClusterApi for Recorder {
 fn view(name: &str, want: Want, has_finalizer: bool) -> Arc<ServiceView> {
     let mut service = Service::new(Uid::new(name), "default", name);
     service.want = want;
-    Arc::new(ServiceView { service: service.into(), has_finalizer, is_ours: true, condition: None })
+    Arc::new(ServiceView {
+        service: service.into(),
+        has_finalizer,
+        is_ours: true,
+        condition: None,
+        health: None,
+    })
 }
 
 struct Running {
     seen: Arc<Recorder>,
     services: UnboundedSender<Delta<ServiceView>>,
-    nodes: UnboundedSender<Delta<Node>>,
+    nodes: UnboundedSender<Delta<NodeState>>,
 }
 
 fn start(
@@ -108,11 +121,19 @@ fn start(
         health: Default::default(),
         resync: Resync { period: Duration::from_secs(600), repairs: false },
         fence: Default::default(),
+        checks: None,
     };
     let (services, service_deltas) = mpsc::unbounded();
     let (nodes, node_deltas) = mpsc::unbounded();
     let (api, provider) = (seen.clone(), seen.clone());
-    tokio::spawn(services::run(api, provider, options, present, service_deltas, node_deltas));
+    let watches = Watches {
+        services: present,
+        nodes: vec![NodeState::new(Node::new("node").into())],
+        service_changes: service_deltas.boxed(),
+        node_changes: node_deltas.boxed(),
+        endpoint_changes: stream::pending().boxed(),
+    };
+    tokio::spawn(services::run(api, provider, options, watches));
     Running { seen, services, nodes }
 }
 
@@ -163,7 +184,8 @@ async fn a_label_costs_a_sync_only_if_the_members_depend_on_it() {
         let mut labelled = Node::new("node");
         labelled.labels = [(label, "web")].into();
 
-        let delta = Delta { old: Some(Node::new("node").into()), new: Some(labelled.into()) };
+        let state = |node: Node| Some(Arc::new(NodeState::new(node.into())));
+        let delta = Delta { old: state(Node::new("node")), new: state(labelled) };
         running.nodes.unbounded_send(delta).unwrap();
         sleep(HOUR).await;
 

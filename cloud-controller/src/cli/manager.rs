@@ -40,6 +40,9 @@ pub(crate) struct ManagerFlags {
     /// What to do about such changes
     #[arg(long, value_name = "POLICY", default_value = "report")]
     pub drift: DriftPolicy,
+    /// Take a cordoned Node out of its load balancers, like one with a taint that marks it to go
+    #[arg(long, default_value = "false")]
+    pub drain_cordoned_nodes: bool,
     #[command(flatten)]
     pub log: LogFlags,
     #[command(flatten)]

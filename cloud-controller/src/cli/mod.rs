@@ -54,7 +54,10 @@ pub(crate) enum Command {
     ///
     /// The exit status is 0 for no changes, 2 for changes and 1 for errors.
     Plan(Box<PlanFlags>),
-    /// Check the config, the permissions and the cloud's set-up
+    /// Check the config, the permissions, the cloud's set-up and every Service
+    ///
+    /// `doctor service NAMESPACE/NAME` follows a request's path to one Service, and stops at the
+    /// first broken step. The exit status is 1 if there is a problem.
     Doctor(Box<DoctorFlags>),
     /// List what the cluster owns in the cloud and no longer uses, and delete nothing
     Orphans(Box<ToolFlags>),

@@ -32,9 +32,34 @@ pub(crate) struct PlanFlags {
 
 #[derive(Debug, Args)]
 pub(crate) struct DoctorFlags {
+    /// Check only one object of this kind
+    #[arg(value_name = "KIND", requires = "name")]
+    kind: Option<Kind>,
+    /// The object to check
+    #[arg(value_name = "NAMESPACE/NAME", value_parser = namespaced)]
+    pub name: Option<(String, String)>,
     /// The account whose RBAC rules are checked, as NAMESPACE/NAME
     #[arg(long, value_name = "ACCOUNT")]
     pub service_account: Option<String>,
     #[command(flatten)]
     pub tool: ToolFlags,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Kind {
+    #[value(alias = "svc", alias = "services")]
+    Service,
+}
+
+/// Both parts are DNS labels, and so are safe in a URL.
+fn namespaced(text: &str) -> Result<(String, String), &'static str> {
+    let is_label = |part: &str| {
+        let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+        !part.is_empty() && part.chars().all(is_allowed)
+    };
+    let parts =
+        text.split_once('/').filter(|(namespace, name)| is_label(namespace) && is_label(name));
+    let (namespace, name) =
+        parts.ok_or("expected NAMESPACE/NAME in lower case, such as default/web")?;
+    Ok((namespace.into(), name.into()))
 }

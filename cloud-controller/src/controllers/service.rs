@@ -2,57 +2,77 @@
 
 use std::sync::Arc;
 
-use cloud_api::{LoadBalancers, Node, Result, Service};
-use cloud_controller_core::services::{self, ClusterApi, EventType, Options, Write};
+use cloud_api::{BackendHealth, LoadBalancers, Result, Service, Uid};
+use cloud_controller_core::services::{
+    self, ClusterApi, Condition, Endpoints, EventType, NodeState, Watches, Write,
+};
 use futures::StreamExt;
+use kube::Client;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Context;
 use crate::kubernetes::{
-    Cache, Delta, Events, NodeView, ServiceView, ServiceWriter, Subject, UNINITIALIZED,
+    Cache, Delta, EndpointCache, Events, NodeView, NodeWriter, ServiceView, ServiceWriter, Subject,
 };
 
+pub(crate) struct Options {
+    pub services: Arc<Cache<ServiceView>>,
+    pub balancers: Arc<dyn LoadBalancers>,
+    pub checks: Option<Arc<dyn BackendHealth>>,
+    pub drains_cordoned: bool,
+    /// The process's own client. Go's `service-controller` account may neither read EndpointSlices
+    /// nor write to Nodes.
+    pub client: Client,
+}
+
 struct Api {
-    writer: ServiceWriter,
+    services: ServiceWriter,
+    node_writer: NodeWriter,
     events: Events,
     nodes: Arc<Cache<NodeView>>,
+    endpoints: EndpointCache,
 }
 
-pub(crate) async fn run(
-    context: Context,
-    cache: Arc<Cache<ServiceView>>,
-    balancers: Arc<dyn LoadBalancers>,
-) {
+pub(crate) async fn run(context: Context, options: Options) {
     let Context { client, events, nodes, metrics, health, resync, fence } = context;
-    let (present, service_deltas) = cache.list_and_subscribe();
-    // The first sync of each Service covers the Nodes that are there now.
-    let (_, node_deltas) = nodes.list_and_subscribe();
-    let node_deltas = UnboundedReceiverStream::new(node_deltas).map(|delta| Delta {
-        old: delta.old.and_then(initialised),
-        new: delta.new.and_then(initialised),
-    });
-    let service_deltas = UnboundedReceiverStream::new(service_deltas);
-    let api = Arc::new(Api { writer: ServiceWriter::new(client), events, nodes });
-    let options = Options { metrics, health, resync, fence };
-    services::run(api, balancers, options, present, service_deltas, node_deltas).await;
-}
-
-/// A new Node counts once it is initialised, which spares a sync that could not find its instance.
-fn initialised(view: Arc<NodeView>) -> Option<Arc<Node>> {
-    let is_new = view.has_taint(UNINITIALIZED) && view.node.provider_id.is_none();
-    (!is_new).then(|| view.node.clone())
+    let (endpoints, endpoint_changes) =
+        EndpointCache::start(options.client.clone(), options.services.clone()).await;
+    let (services, service_changes) = options.services.list_and_subscribe();
+    let (present, node_changes) = nodes.list_and_subscribe();
+    let drains_cordoned = options.drains_cordoned;
+    let state = move |view: Arc<NodeView>| Arc::new(view.state(drains_cordoned));
+    let node_changes = UnboundedReceiverStream::new(node_changes)
+        .map(move |delta| Delta { old: delta.old.map(state), new: delta.new.map(state) });
+    let watches = Watches {
+        services,
+        nodes: present.into_iter().map(|view| view.state(drains_cordoned)).collect(),
+        service_changes: UnboundedReceiverStream::new(service_changes).boxed(),
+        node_changes: node_changes.boxed(),
+        endpoint_changes: UnboundedReceiverStream::new(endpoint_changes).boxed(),
+    };
+    let node_writer = NodeWriter::new(options.client);
+    let api = Api { services: ServiceWriter::new(client), node_writer, events, nodes, endpoints };
+    let core = services::Options { metrics, health, resync, fence, checks: options.checks };
+    services::run(Arc::new(api), options.balancers, core, watches).await;
 }
 
 impl ClusterApi for Api {
-    fn nodes(&self) -> Vec<Arc<Node>> {
-        NodeView::nodes(&self.nodes.list())
+    fn endpoints(&self, service: &Uid) -> Option<Arc<Endpoints>> {
+        self.endpoints.get(service)
+    }
+
+    async fn write_drained(&self, node: &NodeState, condition: Option<&Condition>) -> Result<()> {
+        let Some(view) = self.nodes.get(&node.node.name) else { return Ok(()) };
+        self.node_writer.set_drained(&view, node.drained.as_deref(), condition).await
     }
 
     async fn write(&self, view: &ServiceView, write: &Write) -> Result<()> {
         match write {
-            Write::Claim => self.writer.claim(view).await,
-            Write::Status(wanted) => self.writer.update(view, wanted).await,
-            Write::Release { clear_addresses } => self.writer.release(view, *clear_addresses).await,
+            Write::Claim => self.services.claim(view).await,
+            Write::Status(wanted) => self.services.update(view, wanted).await,
+            Write::Release { clear_addresses } => {
+                self.services.release(view, *clear_addresses).await
+            }
         }
     }
 

@@ -38,9 +38,14 @@ impl<V: View> Cache<V> {
     /// Starts the watch and waits for its first complete list, so that no cache is ever seen
     /// unsynced. `fields` is a field selector.
     pub async fn start(client: Client, fields: Option<String>) -> Self {
+        Self::start_with(client, watcher::Config { field_selector: fields, ..Default::default() })
+            .await
+    }
+
+    /// Like [`Cache::start`], with the selectors of `config`.
+    pub async fn start_with(client: Client, config: watcher::Config) -> Self {
         let shared = Shared { views: BTreeMap::new(), subscribers: Vec::new() };
         let (shared, synced) = (Arc::new(Mutex::new(shared)), CancellationToken::new());
-        let config = watcher::Config { field_selector: fields, ..Default::default() };
         let config = config.page_size(PAGE).timeout(WATCH_SECONDS);
         let follow = follow(Api::all(client), config, shared.clone(), synced.clone());
         let watch = AbortOnDropHandle::new(tokio::spawn(follow));

@@ -3,6 +3,8 @@
 mod account;
 mod cache;
 mod client;
+mod condition;
+mod endpoints;
 mod events;
 mod node;
 mod service;
@@ -13,6 +15,7 @@ pub(crate) use cache::Cache;
 pub(crate) use client::{Connector, explain};
 pub(crate) use cloud_controller_core::Delta;
 pub(crate) use cloud_controller_core::services::ServiceView;
+pub(crate) use endpoints::EndpointCache;
 pub(crate) use events::{Events, Subject};
 pub(crate) use node::{NodeView, NodeWriter, UNINITIALIZED};
 pub(crate) use service::{ServiceWriter, parse_service};

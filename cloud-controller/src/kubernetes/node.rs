@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloud_api::{Address, AddressKind, Error, Node, Result};
+use cloud_controller_core::services::{Condition, Mark, NodeState};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{self as core, NodeAddress, NodeSpec, Taint};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -13,11 +14,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::slim::{Slim, View};
-use super::{Subject, explain};
+use super::{Subject, condition, explain};
 use crate::cli::boolean;
 
 pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
+/// The other taints that say that a Node is about to go.
+const LEAVING_TAINTS: [&str; 4] = [
+    "karpenter.sh/disrupted",
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/scheduled-maintenance",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+];
+const DRAINED: &str = "cloud-controller/Drained";
 const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
 const CONFLICT_RETRIES: usize = 5;
@@ -30,6 +39,8 @@ pub(crate) struct NodeView {
     pub created: Timestamp,
     pub taints: Vec<Taint>,
     pub ready: bool,
+    is_cordoned: bool,
+    drained: Option<Arc<Condition>>,
     /// The `NetworkUnavailable` condition, if it is `True` or `False`.
     pub network_unavailable: Option<bool>,
     /// The kubelet's `--node-ip`.
@@ -40,14 +51,7 @@ pub(crate) struct NodeView {
 #[serde(default)]
 pub(crate) struct Status {
     addresses: Vec<NodeAddress>,
-    conditions: Vec<Condition>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-struct Condition {
-    r#type: String,
-    status: String,
+    conditions: Vec<condition::Stored>,
 }
 
 impl View for NodeView {
@@ -56,9 +60,8 @@ impl View for NodeView {
     type Status = Status;
 
     fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
-        let condition = |kind: &str| {
-            boolean(&status.conditions.iter().find(|condition| condition.r#type == kind)?.status)
-        };
+        let condition = |kind| condition::find(&status.conditions, kind)?.status;
+        let drained = condition::find(&status.conditions, DRAINED).map(Arc::new);
         let (ready, network_unavailable) = (condition("Ready"), condition("NetworkUnavailable"));
         let address =
             |a: NodeAddress| Some(Address::new(AddressKind::from_name(&a.type_)?, a.address));
@@ -72,7 +75,6 @@ impl View for NodeView {
         node.addresses.shrink_to_fit();
         node.pod_cidrs = spec.pod_cidrs.iter().flatten().filter_map(|c| c.parse().ok()).collect();
         node.backend = metadata.deletion_timestamp.is_none()
-            && !taints.iter().any(|taint| taint.key == AUTOSCALER_TAINT)
             && node.labels.get(EXCLUDE_LABEL).is_none_or(|value| boolean(value) == Some(false));
         Some(Self {
             node: Arc::new(node),
@@ -80,6 +82,8 @@ impl View for NodeView {
             created: metadata.creation_timestamp?.0,
             taints,
             ready: ready == Some(true),
+            is_cordoned: spec.unschedulable == Some(true),
+            drained,
             network_unavailable,
             provided_ip: metadata.annotations.and_then(|mut all| all.remove(PROVIDED_IP)),
         })
@@ -97,6 +101,20 @@ impl NodeView {
 
     pub fn has_taint(&self, key: &str) -> bool {
         self.taints.iter().any(|taint| taint.key == key)
+    }
+
+    /// The Node as the service controller sees it.
+    pub fn state(&self, drains_cordoned: bool) -> NodeState {
+        let is_leaving = (self.is_cordoned && drains_cordoned)
+            || LEAVING_TAINTS.iter().any(|key| self.has_taint(key));
+        let mark = self.has_taint(AUTOSCALER_TAINT).then_some(Mark::Autoscaler);
+        NodeState {
+            node: self.node.clone(),
+            is_initialised: !self.has_taint(UNINITIALIZED) || self.node.provider_id.is_some(),
+            is_ready: self.ready,
+            mark: mark.or(is_leaving.then_some(Mark::Other)),
+            drained: self.drained.clone(),
+        }
     }
 
     pub fn age(&self) -> Duration {
@@ -186,6 +204,19 @@ impl NodeWriter {
         });
         let patch = json!({"metadata": {"uid": view.uid}, "status": {"conditions": [condition]}});
         self.patch_status(view, Patch::Strategic(patch)).await
+    }
+
+    /// Turns the `Drained` condition from `old` into `new`.
+    pub async fn set_drained(
+        &self,
+        view: &NodeView,
+        old: Option<&Condition>,
+        new: Option<&Condition>,
+    ) -> Result<()> {
+        let Some(condition) = condition::patch(DRAINED, old, new) else { return Ok(()) };
+        let patch = json!({"metadata": {"uid": view.uid}, "status": {"conditions": [condition]}});
+        let written = self.patch_status(view, Patch::Strategic(patch)).await;
+        written.map(drop).map_err(|error| error.context(format_args!("writing {DRAINED}")))
     }
 
     async fn patch_status(&self, view: &NodeView, patch: Patch<Value>) -> Result<Fresh> {

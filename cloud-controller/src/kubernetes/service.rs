@@ -5,33 +5,41 @@ use std::sync::Arc;
 use cloud_api::{
     Affinity, Ingress, IpFamily, Port, Protocol, Result, Service, TrafficPolicy, Uid, Want,
 };
-use cloud_controller_core::services::{Condition, ServiceView};
-use jiff::Timestamp;
+use cloud_controller_core::services::ServiceView;
 use k8s_openapi::api::core::v1::{
-    self as core, LoadBalancerIngress, ServicePort, ServiceSpec, ServiceStatus,
+    self as core, LoadBalancerIngress, LoadBalancerStatus, ServicePort, ServiceSpec,
 };
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::explain;
 use super::slim::{Slim, View};
+use super::{condition, explain};
 use crate::cli::boolean;
 
 const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
-const CONDITION: &str = "cloud-controller/LoadBalancerReady";
+const READY: &str = "cloud-controller/LoadBalancerReady";
+const HEALTHY: &str = "cloud-controller/BackendsHealthy";
 const PAUSED: &str = "cloud-controller/paused";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Status {
+    load_balancer: Option<LoadBalancerStatus>,
+    conditions: Option<Vec<condition::Stored>>,
+}
 
 impl View for ServiceView {
     type Object = core::Service;
     type Spec = ServiceSpec;
-    type Status = ServiceStatus;
+    type Status = Status;
 
     fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
         let has_finalizer = metadata.finalizers.iter().flatten().any(|name| name == FINALIZER);
-        let condition = status.conditions.into_iter().flatten().find(|c| c.type_ == CONDITION);
+        let conditions = status.conditions.unwrap_or_default();
+        let condition = condition::find(&conditions, READY);
         let classed = spec.load_balancer_class.is_some();
         let is_ours = !classed && spec.type_.as_deref() == Some("LoadBalancer");
         let want = if is_ours && metadata.deletion_timestamp.is_none() {
@@ -59,11 +67,8 @@ impl View for ServiceView {
             service: Arc::new(service),
             has_finalizer,
             is_ours,
-            condition: condition.map(|condition| Condition {
-                ready: condition.status == "True",
-                reason: condition.reason,
-                message: condition.message,
-            }),
+            condition,
+            health: condition::find(&conditions, HEALTHY),
         })
     }
 
@@ -143,8 +148,9 @@ impl ServiceWriter {
             let entries: Vec<_> = new.service.ingress.iter().map(entry).collect();
             status["loadBalancer"]["ingress"] = json!(entries);
         }
-        if old.condition != new.condition {
-            status["conditions"] = json!([condition_patch(&old.condition, &new.condition)]);
+        let conditions = condition_patches(old, Some(new));
+        if !conditions.is_empty() {
+            status["conditions"] = json!(conditions);
         }
         if status == json!({}) {
             return Ok(());
@@ -153,12 +159,13 @@ impl ServiceWriter {
         written.map_err(|error| explain(error).context("writing the status"))
     }
 
-    /// Removes the finalizer and our condition, and if asked the addresses. A Service that is
+    /// Removes the finalizer and our conditions, and if asked the addresses. A Service that is
     /// gone or replaced already is a success.
     pub async fn release(&self, view: &ServiceView, clear_addresses: bool) -> Result<()> {
         let mut patch = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-        if view.condition.is_some() {
-            patch["status"]["conditions"] = json!([condition_patch(&view.condition, &None)]);
+        let conditions = condition_patches(view, None);
+        if !conditions.is_empty() {
+            patch["status"]["conditions"] = json!(conditions);
         }
         if clear_addresses {
             patch["status"]["loadBalancer"]["ingress"] = Value::Null;
@@ -184,16 +191,13 @@ fn is_other_uid(status: &kube::core::Status) -> bool {
     status.is_invalid() && causes.any(|cause| cause.field == "metadata.uid")
 }
 
-fn condition_patch(old: &Option<Condition>, new: &Option<Condition>) -> Value {
-    let Some(new) = new else { return json!({"type": CONDITION, "$patch": "delete"}) };
-    let mut patch = json!({
-        "type": CONDITION,
-        "status": if new.ready { "True" } else { "False" },
-        "reason": new.reason,
-        "message": new.message,
-    });
-    if old.as_ref().is_none_or(|old| old.ready != new.ready) {
-        patch["lastTransitionTime"] = json!(Time(Timestamp::now()));
-    }
-    patch
+/// Without `new`, they remove our conditions.
+fn condition_patches(old: &ServiceView, new: Option<&ServiceView>) -> Vec<Value> {
+    let ready = new.and_then(|new| new.condition.as_ref());
+    let healthy = new.and_then(|new| new.health.as_ref());
+    let second = condition::patch(HEALTHY, old.health.as_ref(), healthy);
+    // The list takes the order of the patch, and scripts read `conditions[0]`.
+    let keeps_its_place = || second.as_ref().and(ready).map(|_| json!({"type": READY}));
+    let first = condition::patch(READY, old.condition.as_ref(), ready).or_else(keeps_its_place);
+    first.into_iter().chain(second).collect()
 }

@@ -29,7 +29,8 @@ pub(crate) trait View: Clone + Debug + PartialEq + Send + Sync + Sized + 'static
 pub(crate) struct Slim<V: View> {
     #[serde(deserialize_with = "metadata")]
     pub metadata: ObjectMeta,
-    #[serde(default)]
+    /// An EndpointSlice has its `endpoints` in place of a spec.
+    #[serde(default, alias = "endpoints")]
     pub spec: V::Spec,
     #[serde(default)]
     pub status: V::Status,

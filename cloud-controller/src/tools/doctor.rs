@@ -10,7 +10,7 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 
 use super::output::{paint, plain, print};
-use super::{Reader, rbac};
+use super::{Reader, lease, rbac, services};
 use crate::cli::{DoctorFlags, given};
 use crate::controllers::node;
 use crate::kubernetes::explain;
@@ -19,7 +19,10 @@ use crate::logging;
 pub(crate) async fn run(flags: &DoctorFlags, factory: &dyn ProviderFactory) -> ExitCode {
     logging::start(&flags.tool.manager.log);
     let findings = match Reader::open(&flags.tool.manager, factory).await {
-        Ok(reader) => examine(&reader, factory, given(&flags.service_account)).await,
+        Ok(reader) => match &flags.name {
+            Some((namespace, name)) => services::one(&reader, namespace, name).await,
+            None => examine(&reader, factory, given(&flags.service_account)).await,
+        },
         Err(error) => vec![Finding::new(
             Problem,
             "start-up",
@@ -73,22 +76,17 @@ async fn examine(
         "the flags, the cloud config and the kubeconfig are accepted",
     )];
     findings.extend(rbac::check(reader, account).await);
+    findings.extend(lease::check(reader).await);
     tracing::info!("reading the cloud");
     if let Some(inspector) = reader.provider.inspector() {
         findings.extend(inspector.diagnose(&reader.survey()).await);
     }
     findings.extend(of_nodes(reader).await);
-    for ((kind, name), outlook) in reader.plan(None).await.0 {
+    for ((kind, name), outlook) in reader.plan_machines().await.0 {
         let subject = format!("{kind} {name}").trim_end().to_owned();
         findings.extend(outlook.errors.iter().map(|error| Finding::failure(&subject, error)));
-        let remedy = "it is served all the same; edit it if that is not what was meant";
-        findings.extend(
-            outlook
-                .warnings
-                .iter()
-                .map(|warning| Finding::new(Warning, &subject, &warning.message, remedy)),
-        );
     }
+    findings.extend(services::all(reader).await);
     findings.extend(of_storage_classes(reader, factory).await);
     let message = "only reads were tried, and with the credentials of this command";
     findings.push(Finding::new(

@@ -1,24 +1,29 @@
 //! The operator's commands. They read the cloud and the cluster, and can write to neither.
 
 pub(crate) mod doctor;
+mod lease;
 mod manifests;
 pub(crate) mod orphans;
 mod output;
+mod path;
 pub(crate) mod plan;
 mod rbac;
+mod services;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cloud_api::{CloudProvider, Cluster, Fence, ProviderFactory, Survey};
+use cloud_api::{CloudProvider, Cluster, Fence, ProviderFactory, Survey, Want};
+use cloud_controller_core::services::backends::{self, Backends, Nodes};
+use cloud_controller_core::services::drain::Drain;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
 use kube::Api;
 
 use crate::cli::ManagerFlags;
 use crate::cloud_config::{self, Source};
-use crate::kubernetes::{Cache, Connector, NodeView, ServiceView, explain};
+use crate::kubernetes::{Cache, Connector, EndpointCache, NodeView, ServiceView, explain};
 use crate::manager::Options;
 use crate::metrics::Registry;
 
@@ -33,7 +38,8 @@ pub(crate) struct Reader<'a> {
     reviews: kube::Client,
     client: kube::Client,
     nodes: Cache<NodeView>,
-    services: Cache<ServiceView>,
+    services: Arc<Cache<ServiceView>>,
+    endpoints: EndpointCache,
 }
 
 impl<'a> Reader<'a> {
@@ -58,19 +64,52 @@ impl<'a> Reader<'a> {
             .await
             .map_err(explain)?;
         let caches = async {
-            tokio::join!(Cache::start(client.clone(), None), Cache::start(client.clone(), None))
+            let (nodes, services) = tokio::join!(
+                Cache::start(client.clone(), None),
+                Cache::start(client.clone(), None)
+            );
+            let services = Arc::new(services);
+            let (endpoints, _) = EndpointCache::start(client.clone(), services.clone()).await;
+            (nodes, services, endpoints)
         };
-        let (nodes, services) = tokio::time::timeout(LIST_DEADLINE, caches)
+        let (nodes, services, endpoints) = tokio::time::timeout(LIST_DEADLINE, caches)
             .await
             .context("listing Nodes and Services")?;
-        Ok(Self { flags, options, provider, reviews: connector.client(), client, nodes, services })
+        let reviews = connector.client();
+        Ok(Self { flags, options, provider, reviews, client, nodes, services, endpoints })
     }
 
+    fn node_states(&self) -> Nodes {
+        let state = |view: Arc<NodeView>| {
+            (view.name().to_owned(), view.state(self.flags.drain_cordoned_nodes))
+        };
+        self.nodes.list().into_iter().map(state).collect()
+    }
+
+    /// The marked Nodes stay or go as they would under a controller that has just started.
     fn cluster(&self) -> Cluster {
-        Cluster::new(
-            self.services.list().iter().map(|view| view.service.clone()),
-            NodeView::nodes(&self.nodes.list()),
-        )
+        let services = self.services.list();
+        let mut cluster = Cluster::new(services.iter().map(|view| view.service.clone()), []);
+        let (nodes, mut last_serving) = (self.node_states(), BTreeMap::new());
+        let has_mark = nodes.values().any(|state| state.mark.is_some());
+        if let Some(balancers) = self.provider.load_balancers().filter(|_| has_mark) {
+            for (uid, service) in cluster.services.iter().filter(|(_, it)| it.want == Want::Present)
+            {
+                let endpoints = self.endpoints.get(uid);
+                let backends = Backends {
+                    service,
+                    nodes: &nodes,
+                    filter: balancers.node_filter(service),
+                    endpoints: endpoints.as_deref(),
+                    results: None,
+                };
+                let mut drain = Drain::resume(service, &nodes);
+                drain.decide(&backends, true);
+                last_serving.insert(uid.clone(), drain.kept);
+            }
+        }
+        backends::set_nodes(&mut cluster, &nodes, last_serving);
+        cluster
     }
 
     fn survey(&self) -> Survey {

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use clap::builder::styling::AnsiColor;
 use cloud_api::{
-    Action, Batch, Change, Error, Impact, Live, Lookup, Mode, ProviderFactory, Purpose, Result,
-    Warning,
+    Action, Batch, Change, Error, Impact, Live, LoadBalancers, Lookup, Mode, ProviderFactory,
+    Purpose, Report, Result, Uid, Warning,
 };
 use futures::StreamExt;
 use serde_json::{Value, json};
@@ -138,48 +138,56 @@ fn impact(change: &Change) -> Option<&'static str> {
 impl Reader<'_> {
     /// The work of every controller that is on, or only that on the Services in `preview`.
     pub(super) async fn plan(&self, preview: Option<Vec<Arc<ServiceView>>>) -> Plan {
-        let mut plan = Plan::default();
-        if preview.is_none() {
-            self.plan_nodes(&mut plan).await;
-            self.plan_routes(&mut plan).await;
-            self.plan_tags(&mut plan).await;
+        let mut plan = if preview.is_none() { self.plan_machines().await } else { Plan::default() };
+        let views = preview.unwrap_or_else(|| self.services.list());
+        for view in views.iter().filter(|view| view.service.paused && self.balancers().is_some()) {
+            let warning = Warning::new("LoadBalancerPaused", "it is paused, and so left out");
+            plan.of("Service", &view.service).warnings.push(warning);
         }
-        self.plan_services(&mut plan, preview.unwrap_or_else(|| self.services.list())).await;
+        let mut reports = self.dry_run(&views).await;
+        for service in views.iter().map(|view| &view.service) {
+            if let Some(Report { state, changes, warnings, .. }) = reports.remove(&service.uid) {
+                let errors = state.err().into_iter().collect();
+                *plan.of("Service", service) = Outlook { changes, warnings, errors };
+            }
+        }
         plan.0.retain(|_, outlook| *outlook != Outlook::default());
         plan
     }
 
-    async fn plan_services(&self, plan: &mut Plan, views: Vec<Arc<ServiceView>>) {
-        let Some(balancers) =
-            self.provider.load_balancers().filter(|_| self.flags.wants(Controller::Service))
-        else {
-            return;
-        };
+    /// The work on Nodes, routes and tags.
+    pub(super) async fn plan_machines(&self) -> Plan {
+        let mut plan = Plan::default();
+        self.plan_nodes(&mut plan).await;
+        self.plan_routes(&mut plan).await;
+        self.plan_tags(&mut plan).await;
+        plan
+    }
+
+    /// `None` if the service controller is off.
+    pub(super) fn balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
+        self.provider.load_balancers().filter(|_| self.flags.wants(Controller::Service))
+    }
+
+    /// The reports on those of the Services that are not paused.
+    pub(super) async fn dry_run(&self, views: &[Arc<ServiceView>]) -> BTreeMap<Uid, Report> {
+        let mut all = BTreeMap::new();
+        let Some(balancers) = self.balancers() else { return all };
         let mut cluster = self.cluster();
-        cluster
-            .services
-            .extend(views.iter().map(|view| (view.service.uid.clone(), view.service.clone())));
-        let (paused, due): (Vec<_>, Vec<_>) = views.iter().partition(|view| view.service.paused);
-        for view in paused {
-            plan.of("Service", &view.service)
-                .warnings
-                .push(Warning::new("LoadBalancerPaused", "it is paused, and so left out"));
-        }
-        let live = Live::fixed(cluster);
-        let mut batch =
-            Batch::new(due.iter().map(|view| view.service.uid.clone()).collect(), live.clone());
+        let services = views.iter().map(|view| &view.service);
+        cluster.services.extend(services.clone().map(|it| (it.uid.clone(), it.clone())));
+        let due: Vec<_> = services.filter(|it| !it.paused).map(|it| it.uid.clone()).collect();
+        let count = due.len();
+        let mut batch = Batch::new(due, Live::fixed(cluster));
         batch.mode = Mode::DryRun;
-        let mut reports = balancers.sync(batch).enumerate();
-        while let Some((done, (uid, report))) = reports.next().await {
-            if (done + 1) % 25 == 0 {
-                tracing::info!("planned {} of {} Services", done + 1, due.len());
-            }
-            if let Some(service) = live.now().services.get(&uid) {
-                let errors = report.state.err().into_iter().collect();
-                *plan.of("Service", service) =
-                    Outlook { changes: report.changes, warnings: report.warnings, errors };
+        let mut reports = balancers.sync(batch);
+        while let Some((uid, report)) = reports.next().await {
+            all.insert(uid, report);
+            if all.len() % 25 == 0 {
+                tracing::info!("planned {} of {count} Services", all.len());
             }
         }
+        all
     }
 
     async fn plan_nodes(&self, plan: &mut Plan) {

@@ -18,9 +18,10 @@ fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
     let writes_nodes = [Controller::Node, Controller::Lifecycle]
         .into_iter()
         .any(|controller| flags.wants(controller));
-    let rows: [(bool, &str, &[&str]); 9] = [
+    let rows: [(bool, &str, &[&str]); 10] = [
         (true, "nodes", &["list", "watch"]),
         (services, "services", &["list", "watch"]),
+        (services, "endpointslices", &["list", "watch"]),
         (flags.election.leader_elect, "leases", &["get", "create", "update"]),
         (!own_writes, "serviceaccounts/token", &["create"]),
         (own_writes, "events", &["create", "patch"]),
@@ -28,7 +29,7 @@ fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
         (own_writes && (writes_nodes || options.tagging.is_some()), "nodes", &["get", "patch"]),
         (own_writes && flags.wants(Controller::Lifecycle), "nodes", &["delete"]),
         (
-            own_writes && (flags.wants(Controller::Node) || options.routes.is_some()),
+            services || (own_writes && (flags.wants(Controller::Node) || options.routes.is_some())),
             "nodes/status",
             &["patch"],
         ),
@@ -61,6 +62,7 @@ pub(super) async fn check(reader: &Reader<'_>, account: Option<&str>) -> Vec<Fin
                 if verb == "create" { "" } else { &election.lease_name },
             ),
             "serviceaccounts" => ("", "kube-system", Controller::Service.account()),
+            "endpointslices" => ("discovery.k8s.io", "", ""),
             _ => ("", "", ""),
         };
         let [group, namespace_of, name_of, resource, subresource, verb_of] =
@@ -92,6 +94,14 @@ pub(super) async fn check(reader: &Reader<'_>, account: Option<&str>) -> Vec<Fin
             .await
         {
             Ok(review) if review.status.as_ref().is_some_and(|status| status.allowed) => {}
+            Ok(_) if path == "endpointslices" => findings.push(Finding::new(
+                Severity::Warning,
+                "RBAC",
+                format!(
+                    "{name} may not {verb} {path}, so drains cannot tell which Nodes have Pods"
+                ),
+                "add that to its role",
+            )),
             Ok(_) => findings.push(Finding::new(
                 Severity::Problem,
                 "RBAC",

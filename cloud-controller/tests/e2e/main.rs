@@ -35,6 +35,7 @@ mod serving;
 mod start_up;
 mod third_cloud;
 mod tools;
+mod traffic;
 
 use cloud_mocks::aws::MockAws;
 use cloud_mocks::azure::MockAzure;

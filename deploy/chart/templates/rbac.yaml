@@ -1,6 +1,7 @@
 {{- define "cc.managerRules" }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch, delete]}
 - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+- {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status, services/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
 # For callers of /metrics.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
+use super::MockAws;
 use super::account::{Account, Draining, LoadBalancer};
 use super::query::{Answer, Query};
 use crate::cloud::Probe;
@@ -103,5 +104,15 @@ impl Account {
             json!({"InstanceId": id, "State": state, "ReasonCode": code, "Description": description})
         });
         json!({"InstanceStates": states.collect::<Vec<_>>()})
+    }
+}
+
+impl MockAws {
+    /// The deregistered targets that an NLB may still send traffic to.
+    pub fn draining(&self) -> Vec<String> {
+        let (fake, now) = (self.wire.state(), Instant::now());
+        let all = fake.account.target_groups.values().flat_map(|group| &group.draining);
+        let open = all.filter(|(_, target)| target.listed_until.max(target.receives_until) > now);
+        open.map(|(id, _)| id.clone()).collect()
     }
 }

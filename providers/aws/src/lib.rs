@@ -83,6 +83,10 @@ impl CloudProvider for Connected {
         Some(self.balancers.clone())
     }
 
+    fn backend_health(&self) -> Option<Arc<dyn cloud_api::BackendHealth>> {
+        Some(Arc::new(load_balancers::TargetHealth(self.account.clone())))
+    }
+
     fn instances(&self) -> Option<Arc<dyn Instances>> {
         Some(self.instances.clone())
     }

@@ -109,7 +109,8 @@ impl ProviderFactory for Azure {
     async fn connect(&self, setup: &Setup) -> Result<Arc<dyn CloudProvider>> {
         let cloud = self.cloud_of(config::Document::parse(setup)?, setup).await?;
         let balancers = Arc::new(Driver::new(Balancers::new(cloud.clone(), setup.read_lag)));
-        Ok(Arc::new(Provider { balancers, cloud }))
+        let health = Arc::new(load_balancers::RuleHealth::new(cloud.clone()));
+        Ok(Arc::new(Provider { balancers, health, cloud }))
     }
 
     async fn local_instance(&self, setup: &Setup, node_name: &str) -> Result<Instance> {
@@ -166,11 +167,16 @@ fn user_agent(added: &str) -> String {
 struct Provider {
     cloud: Arc<Cloud>,
     balancers: Arc<Driver<Balancers>>,
+    health: Arc<load_balancers::RuleHealth>,
 }
 
 impl CloudProvider for Provider {
     fn load_balancers(&self) -> Option<Arc<dyn LoadBalancers>> {
         Some(self.balancers.clone())
+    }
+
+    fn backend_health(&self) -> Option<Arc<dyn cloud_api::BackendHealth>> {
+        Some(self.health.clone())
     }
 
     fn instances(&self) -> Option<Arc<dyn Instances>> {

@@ -45,6 +45,8 @@ struct Bucket {
     times: Mutex<Times>,
     /// Serves callers in order.
     queue: tokio::sync::Mutex<()>,
+    /// The same for those of low priority, who hold up no other.
+    low_priority: tokio::sync::Mutex<()>,
 }
 
 /// Holds back the calls that share a key, and no others. A key names one of the cloud's limits,
@@ -69,6 +71,22 @@ impl Throttle {
     pub async fn acquire(&self, key: &str, limit: Limit) -> Result<()> {
         let bucket = self.bucket(key);
         let _first = bucket.queue.lock().await;
+        self.take(key, &bucket, limit).await
+    }
+
+    /// Like [`Throttle::acquire`], at the lowest priority: it takes a token only while the bucket
+    /// is over half full, and so never one that another caller waits for.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Throttle::acquire`].
+    pub async fn acquire_spare(&self, key: &str, limit: Limit) -> Result<()> {
+        let bucket = self.bucket(key);
+        let _first = bucket.low_priority.lock().await;
+        self.take(key, &bucket, Limit { size: limit.size / 2, ..limit }).await
+    }
+
+    async fn take(&self, key: &str, bucket: &Bucket, limit: Limit) -> Result<()> {
         loop {
             let wait = {
                 let mut times = bucket.times.lock();
@@ -111,7 +129,8 @@ impl Throttle {
             });
         }
         let times = Mutex::new(Times { full_at: now, paused_until: now });
-        let bucket = Arc::new(Bucket { times, queue: tokio::sync::Mutex::default() });
+        let bucket =
+            Arc::new(Bucket { times, queue: Default::default(), low_priority: Default::default() });
         buckets.insert(key.to_owned(), bucket.clone());
         bucket
     }

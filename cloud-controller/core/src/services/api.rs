@@ -1,8 +1,12 @@
 //! What the service controller needs of Kubernetes.
 
+use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::sync::Arc;
 
-use cloud_api::{Node, Result, Service};
+use cloud_api::{Node, Result, Service, Uid};
+
+use crate::text::abridge;
 
 /// A Service that wants a load balancer of ours or may still have one. Others are not kept.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,15 +15,65 @@ pub struct ServiceView {
     pub has_finalizer: bool,
     /// Whether it is a `LoadBalancer` without a class, so that its addresses are ours to write.
     pub is_ours: bool,
+    /// `cloud-controller/LoadBalancerReady`.
     pub condition: Option<Condition>,
+    /// `cloud-controller/BackendsHealthy`.
+    pub health: Option<Condition>,
 }
 
-/// Our status condition: whether the load balancer is ready, and if not, why.
+/// One of our status conditions.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Condition {
-    pub ready: bool,
+    /// `None` is `Unknown`.
+    pub status: Option<bool>,
     pub reason: String,
     pub message: String,
+}
+
+impl Condition {
+    pub fn new(status: Option<bool>, reason: &str, message: impl Display) -> Self {
+        Self { status, reason: reason.into(), message: abridge(message) }
+    }
+
+    pub fn is_true(&self) -> bool {
+        self.status == Some(true)
+    }
+}
+
+/// A Node, as far as load balancers are concerned.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NodeState {
+    /// Its `backend` takes no account of the mark.
+    pub node: Arc<Node>,
+    /// Until it is, a sync could not find its instance.
+    pub is_initialised: bool,
+    pub is_ready: bool,
+    pub mark: Option<Mark>,
+    /// `cloud-controller/Drained`.
+    pub drained: Option<Arc<Condition>>,
+}
+
+impl NodeState {
+    /// A Node that is ready and has no mark.
+    pub fn new(node: Arc<Node>) -> Self {
+        Self { node, is_initialised: true, is_ready: true, mark: None, drained: None }
+    }
+}
+
+/// What says that a Node is about to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mark {
+    /// The cluster autoscaler's taint, which Go's controllers obey too.
+    Autoscaler,
+    Other,
+}
+
+/// The ready endpoints of a Service.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Endpoints {
+    pub any: bool,
+    /// The Nodes that have one. Kept only for `externalTrafficPolicy: Local`.
+    pub nodes: BTreeSet<String>,
 }
 
 /// A write to the API server.
@@ -27,9 +81,9 @@ pub struct Condition {
 pub enum Write {
     /// Adds the finalizer.
     Claim,
-    /// Sets the addresses and the condition to these.
+    /// Sets the addresses and the conditions to these.
     Status(ServiceView),
-    /// Removes the finalizer and the condition.
+    /// Removes the finalizer and the conditions.
     Release { clear_addresses: bool },
 }
 
@@ -40,10 +94,17 @@ pub enum EventType {
     Warning,
 }
 
-/// The API server and the cache of its Nodes.
+/// The API server and the cache of its EndpointSlices.
 pub trait ClusterApi: Send + Sync + 'static {
-    /// Every Node, initialised or not.
-    fn nodes(&self) -> Vec<Arc<Node>>;
+    /// `None` if they have not been read, or may not be.
+    fn endpoints(&self, service: &Uid) -> Option<Arc<Endpoints>>;
+
+    /// Sets or removes a Node's `Drained` condition.
+    fn write_drained(
+        &self,
+        node: &NodeState,
+        condition: Option<&Condition>,
+    ) -> impl Future<Output = Result<()>> + Send;
 
     /// Writes to the Service that was last seen as `view`.
     fn write(&self, view: &ServiceView, write: &Write) -> impl Future<Output = Result<()>> + Send;

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
-use cloud_api::{Error, ErrorKind, Ingress, Service, Want};
+use cloud_api::{Error, ErrorKind, Ingress, LoadBalancers, Service, Want, Warning};
 use tokio::time::Instant;
 
-use super::{Condition, ServiceView, Write};
-use crate::text::abridge;
+use super::backends::{Backends, Nodes};
+use super::drain::Drain;
+use super::health::{Level, Monitor};
+use super::{Condition, Endpoints, ServiceView, Write};
 
+/// The cure for drift.
+pub const REPAIR: &str =
+    "change any annotation of the Service, or run the controller with --drift=repair";
 const GONE_UNCONFIRMED: &str = "The load balancer is deleted. The finalizer stays until the \
     controller has run for --cloud-read-lag, since the cloud may not yet show all that the previous \
     controller made";
@@ -58,26 +63,51 @@ pub(super) struct Entry {
     pub outcome: Outcome,
     /// The addresses that the provider last reported.
     pub ingress: Option<Vec<Ingress>>,
-    pub drifted: bool,
+    /// How many edits there have been. Kubernetes gives a Service no `metadata.generation`.
+    pub generation: u64,
+    /// The generation with which the latest full sync began.
+    pub attempted: u64,
+    /// The generation with which the last full sync that has ended began.
+    pub applied: u64,
+    /// What a repair would change, if the cloud has drifted.
+    pub drift: Option<String>,
+    /// What the Service asks for and its load balancer cannot have.
+    pub unmet: Option<Warning>,
+    /// Why the load balancer has no members, if it has none.
+    pub no_members: Option<String>,
+    /// Why the members could not follow the Nodes.
+    pub members_error: Option<Error>,
+    pub endpoints: Option<Arc<Endpoints>>,
+    pub health: Monitor,
+    pub drain: Drain,
     /// Whether its members may be stale if the full sync under way fails.
     pub owes_members: bool,
     /// Whether an earlier process may have written to the cloud for it.
     pub is_inherited: bool,
     pub syncing_since: Option<Instant>,
     pub writing: bool,
-    /// The phase under which the metric counts it.
-    pub counted: Option<Phase>,
+    /// How the metrics count it.
+    pub counted: Option<(Phase, Level)>,
 }
 
 impl Entry {
-    pub fn new(view: Arc<ServiceView>) -> Self {
+    pub fn new(view: Arc<ServiceView>, nodes: &Nodes) -> Self {
         Self {
+            drain: Drain::resume(&view.service, nodes),
             owes_members: view.has_finalizer,
             view,
             vanished: false,
             outcome: Outcome::Unknown,
             ingress: None,
-            drifted: false,
+            generation: 0,
+            attempted: 0,
+            applied: 0,
+            drift: None,
+            unmet: None,
+            no_members: None,
+            members_error: None,
+            endpoints: None,
+            health: Monitor::default(),
             is_inherited: false,
             syncing_since: None,
             writing: false,
@@ -101,8 +131,11 @@ impl Entry {
         if old.service.want != self.view.service.want {
             self.outcome = Outcome::Unknown;
             self.ingress = None;
+            self.health = Monitor::default();
         }
-        same_status != *self.view.service
+        let is_edit = same_status != *self.view.service;
+        self.generation += u64::from(is_edit);
+        is_edit
     }
 
     /// The Service as the provider sees it: with the newest addresses, written yet or not.
@@ -124,9 +157,41 @@ impl Entry {
 
     /// Whether it may be synced and has, or should have, a load balancer of ours.
     pub fn is_served(&self) -> bool {
-        self.may_sync()
-            && self.view.service.want == Want::Present
-            && self.outcome != Outcome::Elsewhere
+        self.may_sync() && self.has_load_balancer()
+    }
+
+    /// Whether it has, or should have, a load balancer of ours.
+    pub fn has_load_balancer(&self) -> bool {
+        self.view.service.want == Want::Present && self.outcome != Outcome::Elsewhere
+    }
+
+    /// Whether its first sync has yet to start.
+    pub fn is_unsynced(&self) -> bool {
+        self.outcome == Outcome::Unknown && self.syncing_since.is_none()
+    }
+
+    pub fn may_read_health(&self) -> bool {
+        let ingress = self.ingress.as_ref().unwrap_or(&self.view.service.ingress);
+        self.has_load_balancer() && !ingress.is_empty() && !self.health.is_reading
+    }
+
+    pub fn backends<'a>(&'a self, nodes: &'a Nodes, cloud: &'a dyn LoadBalancers) -> Backends<'a> {
+        let service = &*self.view.service;
+        Backends {
+            service,
+            nodes,
+            filter: cloud.node_filter(service),
+            endpoints: self.endpoints.as_deref(),
+            results: self.health.results.as_ref(),
+        }
+    }
+
+    /// What keeps its members from following the Nodes.
+    pub fn obstacle(&self) -> Option<String> {
+        if self.view.service.paused {
+            return Some("it has the annotation cloud-controller/paused".into());
+        }
+        self.members_error.as_ref().map(ToString::to_string)
     }
 
     /// Whether it was removed by force while paused, which leaves its load balancer to the user.
@@ -143,7 +208,8 @@ impl Entry {
         match self.outcome {
             _ if self.view.service.paused => Phase::Paused,
             Outcome::Failed(_) => Phase::Failing,
-            Outcome::Ready if self.drifted => Phase::Drifted,
+            Outcome::Ready if self.drift.is_some() => Phase::Drifted,
+            Outcome::Ready if self.shortfall().is_some() => Phase::Failing,
             Outcome::Ready | Outcome::Elsewhere => Phase::Ready,
             Outcome::Unknown | Outcome::Pending | Outcome::GoneUnconfirmed | Outcome::Gone => {
                 Phase::Pending
@@ -167,6 +233,11 @@ impl Entry {
             _ => {}
         }
         let mut wanted = ServiceView { condition: self.condition(), ..ServiceView::clone(view) };
+        if self.has_load_balancer() {
+            wanted.health = self.health.condition.clone().or(wanted.health);
+        } else {
+            wanted.health = None;
+        }
         if view.is_ours {
             wanted.service = self.service();
         }
@@ -181,28 +252,64 @@ impl Entry {
             Write::Release { .. } => view.has_finalizer = false,
             Write::Status(written) => {
                 view.condition.clone_from(&written.condition);
+                view.health.clone_from(&written.health);
                 Arc::make_mut(&mut view.service).ingress.clone_from(&written.service.ingress);
             }
         }
     }
 
+    /// `LoadBalancerReady`.
     fn condition(&self) -> Option<Condition> {
+        let is_edited = self.applied != self.generation;
         let (reason, message) = match &self.outcome {
             _ if self.view.service.paused => {
                 ("Paused", "cloud-controller/paused stops all writes".into())
             }
-            Outcome::Unknown | Outcome::Gone => return self.view.condition.clone(),
             Outcome::Elsewhere => return None,
-            Outcome::Ready => ("Ready", "The load balancer is as the Service asks".into()),
+            Outcome::Ready | Outcome::Unknown if is_edited && self.view.condition.is_some() => {
+                ("Pending", "The latest edit of the Service has not been applied yet".into())
+            }
+            Outcome::Unknown | Outcome::Gone => return self.view.condition.clone(),
+            Outcome::Ready if is_edited => return None,
+            Outcome::Ready => match self.shortfall() {
+                Some(shortfall) => shortfall,
+                None => {
+                    let message = "The load balancer is as the Service asks";
+                    return Some(Condition::new(Some(true), "Ready", message));
+                }
+            },
             Outcome::Pending => ("Pending", "The cloud is still working".into()),
             Outcome::GoneUnconfirmed => ("Pending", GONE_UNCONFIRMED.into()),
-            Outcome::Failed(error) => (reason(error), abridge(error)),
+            Outcome::Failed(error) => (reason(error), error.to_string()),
         };
-        Some(Condition { ready: reason == "Ready", reason: reason.into(), message })
+        Some(Condition::new(Some(false), reason, message))
+    }
+
+    /// The reason and the message, if a load balancer whose sync has succeeded is not ready.
+    fn shortfall(&self) -> Option<(&'static str, String)> {
+        if self.health.is_missing {
+            return Some((
+                "NotFound",
+                format!("The load balancer has been deleted. To repair it, {REPAIR}"),
+            ));
+        }
+        if let Some(changes) = &self.drift {
+            return Some((
+                "Drifted",
+                format!("The cloud was changed. To repair it, {REPAIR}. That would {changes}"),
+            ));
+        }
+        if let Some(error) = &self.members_error {
+            return Some((reason(error), format!("The members cannot follow the Nodes: {error}")));
+        }
+        if let Some(why) = &self.no_members {
+            return Some(("NoMembers", format!("No Node is behind the load balancer: {why}")));
+        }
+        self.unmet.as_ref().map(|warning| (warning.reason, warning.message.clone()))
     }
 }
 
-fn reason(error: &Error) -> &'static str {
+pub(super) fn reason(error: &Error) -> &'static str {
     match error.kind() {
         ErrorKind::Invalid => "Invalid",
         ErrorKind::Unready => "CloudNotSetUp",

@@ -2,8 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cloud_api::Node;
-
+use super::NodeState;
 use crate::Delta;
 
 /// What some changes of the Nodes come to.
@@ -16,11 +15,14 @@ pub(super) struct NodeChanges {
 }
 
 impl NodeChanges {
-    pub fn of(deltas: &[Delta<Node>]) -> Self {
+    pub fn of(deltas: &[Delta<NodeState>]) -> Self {
         let mut changes = Self::default();
         for delta in deltas {
-            let (Some(old), Some(new)) = (&delta.old, &delta.new) else {
-                changes.structural |= delta.old.is_some() || delta.new.is_some();
+            let [old, new] = [&delta.old, &delta.new].map(|side| {
+                side.as_ref().filter(|state| state.is_initialised).map(|state| &state.node)
+            });
+            let (Some(old), Some(new)) = (old, new) else {
+                changes.structural |= old.is_some() || new.is_some();
                 continue;
             };
             changes.structural |= old.backend != new.backend

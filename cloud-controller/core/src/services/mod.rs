@@ -5,25 +5,36 @@
 //! slow cloud holds up no write to the API server, and a failed write repeats no cloud call.
 
 mod api;
+pub mod backends;
+pub mod drain;
+mod drained;
 mod entry;
+mod health;
 mod members;
 mod reports;
 mod snapshot;
 mod syncs;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Fence, LoadBalancers, Metrics, Node, Report, Result, Uid, Want};
+use cloud_api::{
+    BackendHealth, Fence, HealthCheck, LoadBalancers, Metrics, Report, Result, Uid, Want,
+};
 use futures::future::BoxFuture;
 use futures::stream::{BoxStream, FuturesUnordered, SelectAll};
-use futures::{FutureExt, Stream, StreamExt};
+use futures::{FutureExt, StreamExt};
 use tokio::time::Instant;
 
-pub use self::api::{ClusterApi, Condition, EventType, ServiceView, Write};
+pub use self::api::{
+    ClusterApi, Condition, Endpoints, EventType, Mark, NodeState, ServiceView, Write,
+};
+use self::backends::Nodes;
+use self::drained::Marked;
+pub use self::entry::REPAIR;
 use self::entry::{Entry, Phase};
+use self::health::Level;
 use self::members::NodeChanges;
 use self::snapshot::Snapshot;
 use self::syncs::{Job, SLOTS};
@@ -60,41 +71,63 @@ pub struct Options {
     pub health: Health,
     pub resync: Resync,
     pub fence: Fence,
+    /// `None` if the cloud does not tell the results of its health checks.
+    pub checks: Option<Arc<dyn BackendHealth>>,
 }
+
+/// The cluster at the start, and its changes from then on.
+pub struct Watches {
+    pub services: Vec<Arc<ServiceView>>,
+    pub nodes: Vec<NodeState>,
+    pub service_changes: BoxStream<'static, Delta<ServiceView>>,
+    pub node_changes: BoxStream<'static, Delta<NodeState>>,
+    /// The Services for which [`ClusterApi::endpoints`] has a new answer.
+    pub endpoint_changes: BoxStream<'static, Uid>,
+}
+
+type HealthRead = (Uid, Result<Option<Vec<HealthCheck>>>);
 
 struct Controller<'a, A> {
     api: &'a Arc<A>,
     balancers: &'a dyn LoadBalancers,
+    checks: Option<&'a dyn BackendHealth>,
     options: &'a Options,
     started: Instant,
     read_lag: Duration,
     entries: BTreeMap<Uid, Entry>,
+    nodes: Nodes,
+    marked: BTreeMap<String, Marked>,
+    /// When the last traffic to some draining Node ends.
+    next_quiet: Option<Instant>,
+    /// When every Service's health is judged again.
+    health_judged_at: Option<Instant>,
     snapshot: Snapshot,
     full: Queue<Uid>,
     members: Queue<Uid>,
     status: Queue<Uid>,
+    node_status: Queue<String>,
     confirm_full: Confirmations<Uid>,
     confirm_members: Confirmations<Uid>,
     reports: SelectAll<BoxStream<'a, (Job, Uid, Report)>>,
     writes: FuturesUnordered<BoxFuture<'a, (Uid, Write, Result<()>)>>,
+    node_writes: FuturesUnordered<BoxFuture<'a, (String, Result<Option<Condition>>)>>,
+    health_reads: FuturesUnordered<BoxFuture<'a, HealthRead>>,
     /// The Services that were there at the start and have had no report yet.
     unsynced: Option<BTreeSet<Uid>>,
 }
 
-/// Runs until it is dropped. `present` is the Services at the start, and the streams have the
-/// changes since. In `nodes`, a Node that is not initialised yet counts as absent.
+/// Runs until it is dropped.
 pub async fn run(
     api: Arc<impl ClusterApi>,
     balancers: Arc<dyn LoadBalancers>,
     options: Options,
-    present: Vec<Arc<ServiceView>>,
-    services: impl Stream<Item = Delta<ServiceView>>,
-    nodes: impl Stream<Item = Delta<Node>>,
+    watches: Watches,
 ) {
     let mut controller = Controller::new(&api, &*balancers, &options);
-    controller.take_over(present);
-    let mut services = pin!(services.ready_chunks(CHUNK));
-    let mut nodes = pin!(nodes.ready_chunks(CHUNK));
+    controller.take_over(watches.services, watches.nodes);
+    let mut services = watches.service_changes.ready_chunks(CHUNK);
+    let mut nodes = watches.node_changes.ready_chunks(CHUNK);
+    let mut endpoints = watches.endpoint_changes.ready_chunks(CHUNK);
     let part = options.resync.period / SLOTS;
     let mut ticker = Ticker::new(part, part);
     let mut slot = 0;
@@ -104,13 +137,19 @@ pub async fn run(
         }
         let next_batch = controller.batch_times().into_iter().flatten().min();
         let next_confirmation = controller.next_confirmation();
+        let next_health_read = controller.next_health_read();
         // Changes come first, so that a batch holds all that is known.
         tokio::select! {
             biased;
             Some(deltas) = services.next() => {
                 deltas.into_iter().for_each(|delta| controller.service_changed(delta));
+                controller.decide_drains_if_any();
             }
             Some(deltas) = nodes.next() => controller.nodes_changed(&deltas),
+            Some(uids) = endpoints.next() => controller.endpoints_changed(&uids),
+            Some((name, result)) = controller.node_writes.next() => {
+                controller.wrote_drained(name, result);
+            }
             Some((uid, write, result)) = controller.writes.next() => {
                 controller.written(&uid, &write, result);
             }
@@ -119,6 +158,12 @@ pub async fn run(
             }
             () = wake_at(next_batch) => controller.dispatch(),
             () = wake_at(next_confirmation) => controller.confirm(),
+            () = wake_at(controller.next_quiet) => controller.judge_drains(),
+            () = wake_at(controller.health_judged_at) => controller.judge_all_health(),
+            Some((uid, read)) = controller.health_reads.next() => {
+                controller.health_was_read(&uid, read);
+            }
+            () = wake_at(next_health_read) => controller.read_health(),
             () = ticker.tick() => {
                 slot = (slot + 1) % SLOTS;
                 controller.resync(slot);
@@ -132,32 +177,47 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         for phase in Phase::ALL {
             options.metrics.record(&metrics::SERVICES, &[phase.label()], 0.0);
         }
+        for level in Level::ALL {
+            options.metrics.record(&metrics::BACKENDS, &[level.label()], 0.0);
+        }
+        let node_status =
+            Queue::new("node-status", STATUS, options.metrics.clone(), options.health.clone());
         let queue =
             |name, pace| Queue::new(name, pace, options.metrics.clone(), options.health.clone());
         let read_lag = balancers.read_lag();
         Self {
             api,
             balancers,
+            checks: options.checks.as_deref(),
             options,
             started: Instant::now(),
             read_lag,
             entries: BTreeMap::new(),
+            nodes: Nodes::new(),
+            marked: BTreeMap::new(),
+            next_quiet: None,
+            health_judged_at: None,
             snapshot: Snapshot::default(),
             full: queue("service", FULL),
             members: queue("node", MEMBERS),
             status: queue("service-status", STATUS),
+            node_status,
             confirm_full: Confirmations::new(read_lag),
             confirm_members: Confirmations::new(read_lag),
             reports: SelectAll::new(),
             writes: FuturesUnordered::new(),
+            node_writes: FuturesUnordered::new(),
+            health_reads: FuturesUnordered::new(),
             unsynced: None,
         }
     }
 
-    fn take_over(&mut self, present: Vec<Arc<ServiceView>>) {
-        for view in present {
+    fn take_over(&mut self, services: Vec<Arc<ServiceView>>, nodes: Vec<NodeState>) {
+        self.nodes = nodes.into_iter().map(|state| (state.node.name.clone(), state)).collect();
+        for view in services {
             self.service_changed(Delta { old: None, new: Some(view) });
         }
+        self.decide_drains();
         for entry in self.entries.values_mut() {
             entry.is_inherited = entry.view.has_finalizer;
         }
@@ -170,7 +230,15 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         let uid = view.service.uid.clone();
         let due = match (self.entries.get_mut(&uid), delta.new) {
             (Some(entry), new) => entry.update(new),
-            (None, Some(new)) => self.entries.insert(uid.clone(), Entry::new(new)).is_none(),
+            (None, Some(new)) => {
+                let mut entry = Entry::new(new, &self.nodes);
+                entry.endpoints = self.api.endpoints(&uid);
+                // A paused Service gets no sync, which is what starts these reads for the others.
+                if view.service.paused {
+                    entry.health.disturb();
+                }
+                self.entries.insert(uid.clone(), entry).is_none()
+            }
             (None, None) => return,
         };
         if due {
@@ -184,13 +252,37 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         self.refresh(&uid);
     }
 
-    fn nodes_changed(&mut self, deltas: &[Delta<Node>]) {
-        self.snapshot.nodes_changed();
+    fn nodes_changed(&mut self, deltas: &[Delta<NodeState>]) {
+        for delta in deltas {
+            if let Some(new) = &delta.new {
+                self.nodes.insert(new.node.name.clone(), NodeState::clone(new));
+            } else if let Some(old) = &delta.old {
+                self.nodes.remove(&old.node.name);
+                self.marked.remove(&old.node.name);
+            }
+        }
+        self.decide_drains();
+        self.doubt_health();
         let changes = NodeChanges::of(deltas);
         for (uid, entry) in self.entries.iter().filter(|_| !changes.is_empty()) {
             if changes.concern(self.balancers.node_labels(&entry.view.service)) {
                 self.members.add(uid.clone());
             }
+        }
+    }
+
+    fn endpoints_changed(&mut self, uids: &[Uid]) {
+        for uid in uids {
+            let Some(entry) = self.entries.get_mut(uid) else { continue };
+            entry.endpoints = self.api.endpoints(uid);
+        }
+        self.decide_drains_if_any();
+        uids.iter().for_each(|uid| self.judge_health(uid, false));
+    }
+
+    fn decide_drains_if_any(&mut self) {
+        if !self.marked.is_empty() {
+            self.decide_drains();
         }
     }
 
@@ -201,12 +293,12 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             return self.forget(uid);
         }
         self.snapshot.put(entry.service());
-        let phase = entry.phase();
-        let old = entry.counted.replace(phase);
+        let counted = (entry.phase(), entry.health.level);
+        let old = entry.counted.replace(counted);
         if entry.write().is_some() && !entry.writing && !self.status.contains(uid) {
             self.status.add(uid.clone());
         }
-        self.recount(old, Some(phase));
+        self.recount(old, Some(counted));
     }
 
     fn forget(&mut self, uid: &Uid) {
@@ -221,29 +313,31 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         self.unsynced.as_mut().map(|unsynced| unsynced.remove(uid));
     }
 
-    fn recount(&self, old: Option<Phase>, new: Option<Phase>) {
-        for (phase, step) in [(old, -1.0), (new, 1.0)] {
-            if let Some(phase) = phase {
+    fn recount(&self, old: Option<(Phase, Level)>, new: Option<(Phase, Level)>) {
+        for (counted, step) in [(old, -1.0), (new, 1.0)] {
+            if let Some((phase, level)) = counted {
                 self.options.metrics.adjust(&metrics::SERVICES, &[phase.label()], step);
+                self.options.metrics.adjust(&metrics::BACKENDS, &[level.label()], step);
             }
         }
     }
 
-    /// When each of the three queues has its next batch.
-    fn batch_times(&self) -> [Option<Instant>; 3] {
+    /// When each of the four queues has its next batch.
+    fn batch_times(&self) -> [Option<Instant>; 4] {
         let entries = &self.entries;
         let room = self.writes.len() < WRITES;
         [
             self.full.next_batch(holds(entries, Entry::may_sync)),
             self.members.next_batch(holds(entries, Entry::is_served)),
             room.then(|| self.status.next_batch(holds(entries, |entry| !entry.writing))).flatten(),
+            self.node_status.next_batch(|_| true),
         ]
     }
 
     fn dispatch(&mut self) {
         let times = self.batch_times();
         let now = Instant::now();
-        let [full, members, status] = times.map(|at| at.is_some_and(|at| at <= now));
+        let [full, members, status, node_status] = times.map(|at| at.is_some_and(|at| at <= now));
         if full {
             let due = self.full.take(holds(&self.entries, Entry::may_sync));
             self.announce(&due);
@@ -256,6 +350,11 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         if status {
             for uid in self.status.take(holds(&self.entries, |entry| !entry.writing)) {
                 self.start_write(uid);
+            }
+        }
+        if node_status {
+            for name in self.node_status.take(|_| true) {
+                self.write_drained(name);
             }
         }
     }

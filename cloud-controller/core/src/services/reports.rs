@@ -40,7 +40,7 @@ impl<A: ClusterApi> Controller<'_, A> {
 
     /// Says that a full sync starts. It settles the members too, unless it fails.
     pub(super) fn announce(&mut self, due: &[Uid]) {
-        let has_backend = self.api.nodes().iter().any(|node| node.backend);
+        let has_backend = self.nodes.values().any(|state| state.node.backend);
         for uid in due {
             let Some(entry) = self.entries.get_mut(uid) else { continue };
             entry.owes_members |= self.members.contains(uid);
@@ -71,6 +71,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         let is_news = matches!(job, Job::Full | Job::Members)
             || !report.changes.is_empty()
             || (job == Job::ConfirmFull && !matches!(report.state, Ok(State::Ready(_))));
+        self.observe(job, uid, &report, began, is_news);
         if is_news {
             self.warnings(&service, std::mem::take(&mut report.warnings));
         }
@@ -83,7 +84,40 @@ impl<A: ClusterApi> Controller<'_, A> {
         if let Some(delay) = members_due {
             self.members.add_after(uid.clone(), delay);
         }
+        if self.entries.get(uid).is_some_and(|entry| !entry.has_load_balancer()) {
+            self.decide_drains_if_any();
+        }
+        self.judge_drains();
         self.refresh(uid);
+    }
+
+    /// Takes in what a sync has seen of the load balancer, for the conditions.
+    fn observe(&mut self, job: Job, uid: &Uid, report: &Report, began: Instant, is_news: bool) {
+        let Some(entry) = self.entries.get_mut(uid) else { return };
+        let is_full = matches!(job, Job::Full | Job::ConfirmFull);
+        if is_full {
+            entry.applied = entry.attempted;
+            entry.unmet = report.warnings.iter().find(|warning| warning.is_unmet).cloned();
+            entry.health.is_missing &= report.state.is_err();
+        }
+        if let Some(members) = &report.members {
+            entry.no_members.clone_from(&members.missing);
+        }
+        match &report.state {
+            Err(error) if error.kind() != ErrorKind::Invalid => {
+                entry.members_error = Some(error.clone());
+            }
+            _ => entry.members_error = None,
+        }
+        if (is_full && is_news) || !report.changes.is_empty() {
+            entry.health.disturb();
+        }
+        let is_awaited = |name: &str| {
+            self.marked.get(name).is_some_and(|marked| !marked.is_kept && !marked.is_drained())
+        };
+        if let Some(delay) = entry.drain.note(report, began, is_awaited) {
+            self.members.add_after(uid.clone(), delay);
+        }
     }
 
     fn synced(&mut self, service: &Service, report: Report, began: Instant, is_news: bool) {
@@ -131,7 +165,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         if ingress.is_some() || outcome == Outcome::Elsewhere {
             entry.ingress = ingress;
         }
-        entry.drifted = false;
+        entry.drift = None;
         entry.outcome = outcome;
     }
 
@@ -200,7 +234,14 @@ impl<A: ClusterApi> Controller<'_, A> {
             return tracing::debug!("not checked for drift: {error}");
         }
         let drifted = !report.changes.is_empty();
-        self.entries.entry(service.uid.clone()).and_modify(|entry| entry.drifted = drifted);
+        if let Some(entry) = self.entries.get_mut(&service.uid) {
+            let changes: Vec<_> = report.changes.iter().map(ToString::to_string).collect();
+            entry.drift = drifted.then(|| changes.join(", "));
+            if !drifted {
+                entry.health.is_missing = false;
+                entry.no_members = report.members.as_ref().and_then(|it| it.missing.clone());
+            }
+        }
         if drifted {
             let resync = self.options.resync;
             let message =

@@ -1,49 +1,36 @@
-//! The provider's view of the cluster, put together only when it is read after a change.
+//! The provider's view of the cluster. It is copied only if it changes while a reader holds it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use cloud_api::{Cluster, Live, Service, Uid};
 use parking_lot::Mutex;
 
-use super::ClusterApi;
-
-#[derive(Default)]
-struct State {
-    services: BTreeMap<Uid, Arc<Service>>,
-    built: Option<Arc<Cluster>>,
-}
+use super::backends::{self, Nodes};
 
 #[derive(Default)]
 pub(super) struct Snapshot {
-    state: Arc<Mutex<State>>,
+    cluster: Arc<Mutex<Arc<Cluster>>>,
 }
 
 impl Snapshot {
     pub fn put(&self, service: Arc<Service>) {
-        let mut state = self.state.lock();
-        if state.services.get(&service.uid) != Some(&service) {
-            state.services.insert(service.uid.clone(), service);
-            state.built = None;
+        let mut cluster = self.cluster.lock();
+        if cluster.services.get(&service.uid) != Some(&service) {
+            Arc::make_mut(&mut cluster).services.insert(service.uid.clone(), service);
         }
     }
 
     pub fn remove(&self, uid: &Uid) {
-        let mut state = self.state.lock();
-        state.services.remove(uid);
-        state.built = None;
+        Arc::make_mut(&mut self.cluster.lock()).services.remove(uid);
     }
 
-    pub fn nodes_changed(&self) {
-        self.state.lock().built = None;
+    pub fn set_nodes(&self, nodes: &Nodes, last_serving: BTreeMap<Uid, BTreeSet<String>>) {
+        backends::set_nodes(Arc::make_mut(&mut self.cluster.lock()), nodes, last_serving);
     }
 
-    pub fn live(&self, api: Arc<impl ClusterApi>) -> Live {
-        let state = self.state.clone();
-        Live::new(move || {
-            let State { services, built } = &mut *state.lock();
-            let build = || Cluster::new(services.values().cloned(), api.nodes());
-            built.get_or_insert_with(|| Arc::new(build())).clone()
-        })
+    pub fn live(&self) -> Live {
+        let cluster = self.cluster.clone();
+        Live::new(move || cluster.lock().clone())
     }
 }

@@ -9,7 +9,7 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
 
-use super::entry::Phase;
+use super::entry::Outcome;
 use super::{ClusterApi, Controller};
 
 /// The resync period is cut into this many parts, and each Service is checked in one of them.
@@ -66,8 +66,8 @@ impl<A: ClusterApi> Controller<'_, A> {
             if !in_slot || !entry.is_served() || is_unsettled {
                 continue;
             }
-            match entry.phase() {
-                Phase::Ready | Phase::Drifted => due.push(uid.clone()),
+            match entry.outcome {
+                Outcome::Ready => due.push(uid.clone()),
                 _ => self.full.add(uid.clone()),
             }
         }
@@ -85,10 +85,13 @@ impl<A: ClusterApi> Controller<'_, A> {
         for uid in &due {
             if let Some(entry) = self.entries.get_mut(uid) {
                 entry.syncing_since = Some(Instant::now());
+                if matches!(job, Job::Full | Job::ConfirmFull) {
+                    entry.attempted = entry.generation;
+                }
             }
         }
         let unanswered = due.iter().cloned().collect();
-        let mut batch = Batch::new(due, self.snapshot.live(self.api.clone()));
+        let mut batch = Batch::new(due, self.snapshot.live());
         batch.fence = self.options.fence.clone();
         match job {
             Job::Full | Job::ConfirmFull => {}

@@ -35,6 +35,12 @@ const ONCE: Retry = Retry::new(1, FIRST_BACKOFF, LONGEST_WAIT);
 
 tokio::task_local! {
     static WANTED: watch::Receiver<()>;
+    static LOW_PRIORITY: ();
+}
+
+/// Runs `calls` on the tokens that all other calls leave over.
+pub(crate) async fn at_low_priority<T>(calls: impl Future<Output = T>) -> T {
+    LOW_PRIORITY.scope((), calls).await
 }
 
 /// Runs `calls`. Once the sender of `wanted` is dropped, they start no further attempt: a token
@@ -193,6 +199,9 @@ impl Gate {
     async fn admit(&self, bucket: &Bucket, writes: bool) -> Result<()> {
         let token = async {
             self.throttle.acquire(self.service, Limit::NONE).await?;
+            if LOW_PRIORITY.try_get().is_ok() {
+                return self.throttle.acquire_spare(&bucket.key, bucket.limit).await;
+            }
             self.throttle.acquire(&bucket.key, bucket.limit).await
         };
         tokio::select! {

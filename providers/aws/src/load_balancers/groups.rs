@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use aws_sdk_ec2::types as ec2;
-use cloud_api::{Action, Change, Error, Impact, Result, Tags};
+use cloud_api::{Action, Change, Error, Impact, Part, Result, Tags};
 
 use super::node_rules::Request;
 use crate::account::Account;
@@ -98,6 +98,7 @@ impl RuleEdit {
         let change = |rule: &Rule| {
             let cuts = self.action == Action::Delete && rule.protocol != "icmp";
             Change::new(self.action, "security group rule", format!("{rule} in {group}"))
+                .part(Part::Firewall)
                 .impact(if cuts { Impact::InterruptsTraffic } else { Impact::None })
         };
         self.rules.keys().map(change).collect()

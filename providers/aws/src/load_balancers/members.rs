@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Action, Annotations, Change, Cluster, Impact, Node, Service, Want, Warning};
+use cloud_api::{Action, Annotations, Change, Cluster, Impact, Node, Part, Service, Want, Warning};
 
 use super::annotations::{NODE_LABELS, pairs};
 use super::seen::Seen;
@@ -26,6 +26,8 @@ pub(super) struct Backends {
     /// Those that are neither added nor removed, because EC2 may not show them or their tags yet,
     /// or ELB has refused them. Each with the time after which to look again.
     pub undecided: BTreeMap<String, Option<Duration>>,
+    /// Those of the draining Nodes, which are no members and may still have open connections.
+    pub draining: Vec<Arc<Machine>>,
     pub warnings: Vec<Warning>,
 }
 
@@ -40,7 +42,7 @@ pub(super) struct Moves {
     pub expects_more: bool,
 }
 
-fn instance_of(site: &Site, node: &Node) -> Option<String> {
+pub(super) fn instance_of(site: &Site, node: &Node) -> Option<String> {
     match Locator::of(node, &site.region) {
         Ok(Locator::Id(id)) if node.provider_id.is_some() => Some(id),
         _ => None,
@@ -58,24 +60,32 @@ pub(super) fn instances(
     if service.want == Want::Absent && seen.classic.is_none() && seen.former.groups.is_empty() {
         return Vec::new();
     }
-    match cluster.backends() {
-        Some(nodes) => nodes.iter().filter_map(|node| instance_of(site, node)).collect(),
-        None => seen.target_groups.iter().flat_map(|group| group.members.keys().cloned()).collect(),
+    if cluster.nodes.is_empty() {
+        return seen.target_groups.iter().flat_map(|group| group.members.keys().cloned()).collect();
+    }
+    let nodes = cluster.nodes.iter().filter(|node| node.backend || node.draining);
+    nodes.filter_map(|node| instance_of(site, node)).collect()
+}
+
+/// Whether a Node has the labels that the Service asks for.
+pub(super) fn selector(service: &Service) -> impl Fn(&Node) -> bool + use<> {
+    let labels = pairs(Annotations::new(&service.annotations), &NODE_LABELS);
+    move |node| {
+        labels.iter().all(|(key, value)| {
+            node.labels.get(key).is_some_and(|actual| value.is_empty() || actual == value)
+        })
     }
 }
 
 impl Backends {
     /// `None` if the cluster has no Node at all, and members must stay as they are.
     pub fn of(site: &Site, cluster: &Cluster, service: &Service, known: &Machines) -> Option<Self> {
-        let labels = pairs(Annotations::new(&service.annotations), &NODE_LABELS);
-        let selected = |node: &&Arc<Node>| {
-            let has = |key, value: &String| {
-                node.labels.get(key).is_some_and(|actual| value.is_empty() || actual == value)
-            };
-            labels.iter().all(|(key, value)| has(key, value))
-        };
+        let is_selected = selector(service);
         let (mut backends, mut untagged) = (Self::default(), Vec::new());
-        for node in cluster.backends()?.iter().filter(selected) {
+        let draining = cluster.nodes.iter().filter(|node| node.draining && is_selected(node));
+        let draining = draining.filter_map(|node| known.get(&instance_of(site, node)?));
+        backends.draining = draining.filter_map(|listed| listed.machine.clone()).collect();
+        for node in cluster.backends_of(&service.uid)?.iter().filter(|node| is_selected(node)) {
             let Some(id) = instance_of(site, node) else {
                 // One Warning names the first such Node.
                 if let (Err(why), []) = (Locator::of(node, &site.region), &backends.warnings[..]) {
@@ -134,7 +144,7 @@ pub(super) fn change<'a>(
     ids: impl IntoIterator<Item = &'a String>,
 ) -> Change {
     let ids = super::steps::listed(ids);
-    let change = Change::new(action, "members of", of);
+    let change = Change::new(action, "members of", of).part(Part::Members);
     match action {
         Action::Create => change.field("Instances", "", ids),
         _ => change.field("Instances", ids, "").impact(Impact::InterruptsTraffic),

@@ -212,9 +212,7 @@ impl Observer {
         };
         let is_written = |seen: &Seen| seen.existence.contains_key(&group.name);
         match try_join!(network::targets(apis, group), attributes) {
-            Ok(((members, strays), attributes)) => {
-                Ok(TargetGroup { members, strays, attributes, ..group.clone() })
-            }
+            Ok((group, attributes)) => Ok(TargetGroup { attributes, ..group }),
             Err(error)
                 if error.code() == Some("TargetGroupNotFound")
                     && outcomes.iter().any(is_written) =>

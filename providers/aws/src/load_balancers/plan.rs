@@ -1,6 +1,8 @@
 //! From what a Service wants and what the cloud has to a plan, with no call and no clock.
 
-use cloud_api::{Action, Change, Cluster, Error, Impact, Result, Scope, Service, Tags, Uid, Want};
+use cloud_api::{
+    Action, Change, Cluster, Error, Impact, Part, Result, Scope, Service, Tags, Uid, Want,
+};
 
 use super::annotations::{INTERNAL, TYPE};
 use super::attributes::{self, Attributes};
@@ -132,13 +134,14 @@ impl Facts<'_> {
             let (name, is, wanted) = (INTERNAL.name, scheme(internal), scheme(spec.internal));
             let why =
                 format!("{name}: the load balancer stays {is}; only a new Service can be {wanted}");
-            plan.warn("ImmutableSetting", why);
+            plan.unmet("ImmutableSetting", why);
         }
     }
 
     pub fn creation(&self, spec: &Spec, subnets: &[String], groups: &[String]) -> Change {
         let had_address = !self.service.ingress.is_empty();
         Change::new(Action::Create, spec.kind.to_string(), &self.name)
+            .part(Part::Address)
             .field("Scheme", "", scheme(spec.internal))
             .field("Subnets", "", listed(subnets))
             .field("SecurityGroups", "", listed(groups))
@@ -153,6 +156,7 @@ impl Facts<'_> {
     pub fn regrouping(&self, kind: Kind, old: &[String], new: &[String]) -> Change {
         let loses = old.iter().any(|id| !new.contains(id));
         Change::new(Action::Update, kind.to_string(), &self.name)
+            .part(Part::Firewall)
             .field("SecurityGroups", listed(old), listed(new))
             .impact(if loses { Impact::InterruptsTraffic } else { Impact::None })
     }
@@ -160,6 +164,8 @@ impl Facts<'_> {
     pub fn listener_change(&self, action: Action, port: i32) -> Change {
         let impact =
             if action == Action::Delete { Impact::InterruptsTraffic } else { Impact::None };
-        Change::new(action, "listener", format!("{port} of {}", self.name)).impact(impact)
+        Change::new(action, "listener", format!("{port} of {}", self.name))
+            .part(Part::Listener)
+            .impact(impact)
     }
 }

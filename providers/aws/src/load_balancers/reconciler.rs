@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use cloud_api::{Annotations, Cluster, Error, Mode, Report, Result, Scope, Service, State, Want};
+use cloud_api::{
+    Annotations, Cluster, Error, Mode, NodeFilter, Report, Result, Scope, Service, State, Want,
+};
 use cloud_kit::{Next, Pass, Reconciler, Recovery, Step, Task};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -272,5 +274,12 @@ impl Reconciler for Balancers {
 
     fn node_labels(&self, service: &Service) -> Option<Vec<String>> {
         Some(pairs(Annotations::new(&service.annotations), &NODE_LABELS).into_keys().collect())
+    }
+
+    fn node_filter(&self, service: &Service) -> NodeFilter<'_> {
+        let is_selected = members::selector(service);
+        Box::new(move |node| {
+            is_selected(node) && members::instance_of(&self.account.site, node).is_some()
+        })
     }
 }

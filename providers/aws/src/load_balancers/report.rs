@@ -32,12 +32,13 @@ impl Balancers {
         plan.recheck_members(plan.holds_member.then_some(HEALTH_POLL));
         let mut report = Report::new(self.state(task, pass.mode, state, &plan));
         report.members_due = plan.members_due;
+        report.members = self.standing(task, pass, state);
         let planned: BTreeSet<_> = state.warnings.iter().chain(&plan.warnings).collect();
         report.warnings = task.wanted.warnings.iter().chain(planned).cloned().collect();
         let skipped = state.setbacks.values().filter(|(kind, _)| *kind == Setback::Skip);
         report
             .warnings
-            .extend(skipped.map(|(_, why)| Warning::new("SettingRefused", why.to_string())));
+            .extend(skipped.map(|(_, why)| Warning::unmet("SettingRefused", why.to_string())));
         if state.read.as_ref().is_some_and(|read| read.tags_denied) {
             report.warnings.extend(self.observer.warn_of_tags());
         }

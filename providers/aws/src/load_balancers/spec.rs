@@ -136,7 +136,7 @@ impl Spec {
                 Some(node_port) => {
                     spec.listeners.push(listener(annotations, kind, port, node_port)?)
                 }
-                None => warnings.push(Warning::new(
+                None => warnings.push(Warning::unmet(
                     "PortSkipped",
                     format!("port {} has no node port, so it gets no listener", port.port),
                 )),

@@ -118,6 +118,11 @@ impl Plan {
         self.warnings.push(Warning::new(reason, message));
     }
 
+    /// Warns that the load balancer will not be as the Service asks.
+    pub fn unmet(&mut self, reason: &'static str, message: impl Into<String>) {
+        self.warnings.push(Warning::unmet(reason, message));
+    }
+
     pub fn recheck_members(&mut self, delay: Option<Duration>) {
         self.members_due = self.members_due.into_iter().chain(delay).min();
     }

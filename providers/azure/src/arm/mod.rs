@@ -1,6 +1,7 @@
 //! Calls to Azure Resource Manager: tokens, deadlines, retries, throttling and metrics.
 
 mod failure;
+mod health;
 mod json;
 mod read;
 mod share_snapshots;
@@ -93,6 +94,12 @@ struct Call<'a> {
 impl Call<'_> {
     fn get(url: Url) -> Self {
         Self { method: Method::GET, url, condition: &Condition::None, body: None }
+    }
+
+    /// A query for the health status is a POST that changes nothing.
+    fn writes(&self) -> bool {
+        let is_query = self.method == Method::POST && self.url.path().ends_with("/health");
+        self.method != Method::GET && !is_query
     }
 
     /// Which of the subscription's limits it counts against.
@@ -203,7 +210,7 @@ impl Arm {
         let _permit = self.in_flight.acquire().await;
         // The calls ahead in the queue may have been throttled.
         self.throttle.acquire(&subscription, Limit::NONE).await?;
-        if call.method != Method::GET {
+        if call.writes() {
             self.fence.check()?;
         }
         let started = Instant::now();
@@ -223,8 +230,12 @@ impl Arm {
         };
         let reply = Reply { status, headers: head.headers, body };
         let remaining = format!("x-ms-ratelimit-remaining-subscription-{}", call.class());
-        if reply.header(&remaining).is_some_and(|n| n.parse().is_ok_and(|n: u64| n < RESERVE)) {
+        let remaining: Option<u64> = reply.header(&remaining).and_then(|n| n.parse().ok());
+        if remaining.is_some_and(|n| n < RESERVE) {
             self.throttle.pause(&subscription, Limit::NONE, REFILL_PAUSE);
+        }
+        if remaining.is_some_and(|n| n < health::RESERVE) {
+            self.hold_health_queries_back();
         }
         if head.status.is_success() {
             return Ok(reply);

@@ -6,6 +6,7 @@
 pub(crate) mod annotations;
 mod apply;
 mod call;
+mod health;
 mod observe;
 pub(crate) mod placement;
 pub(crate) mod plan;
@@ -15,11 +16,12 @@ mod state;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Error, Report, Result, Scope, Service, Warning};
+use cloud_api::{Error, NodeFilter, Report, Result, Scope, Service, Warning};
 use cloud_kit::{Next, Overlay, Pass, Reconciler, Recovery, Task};
 use tokio::time::Instant;
 
 use self::call::{Call, Doc, Reply};
+pub(crate) use self::health::RuleHealth;
 use self::observe::Caches;
 use self::spec::Spec;
 use self::state::State;
@@ -117,5 +119,9 @@ impl Reconciler for Balancers {
 
     fn node_labels(&self, _: &Service) -> Option<Vec<String>> {
         Some(plan::NODE_LABELS.map(String::from).into())
+    }
+
+    fn node_filter(&self, _: &Service) -> NodeFilter<'_> {
+        Box::new(|node| plan::is_eligible(&self.cloud.config, node))
     }
 }

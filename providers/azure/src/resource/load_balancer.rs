@@ -37,6 +37,8 @@ model! {
     /// One without an address stands for a NIC, and is read-only.
     BackendAddress {
         ip_address: String,
+        /// `Up` and `Down` overrule the probe.
+        admin_state: Name,
         virtual_network: Option<Reference>,
     }
 
@@ -103,6 +105,12 @@ impl BackendPool {
     /// The members that are given by address.
     pub(crate) fn ips(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().flatten().filter_map(|entry| entry.ip_address.parse().ok())
+    }
+
+    /// Those of them that get no new connection, whatever the probe says.
+    pub(crate) fn down(&self) -> impl Iterator<Item = IpAddr> {
+        let down = self.addresses.iter().flatten().filter(|entry| entry.admin_state.is("Down"));
+        down.filter_map(|entry| entry.ip_address.parse().ok())
     }
 
     /// The IDs of the NICs and scale set instances that name the pool.

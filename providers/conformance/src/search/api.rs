@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use cloud_api::{Cluster, Error, Node, Result, Service, Uid, Want};
 use cloud_controller_core::Delta;
-use cloud_controller_core::services::{ClusterApi, Condition, EventType, ServiceView, Write};
+use cloud_controller_core::services::{
+    ClusterApi, Condition, Endpoints, EventType, NodeState, ServiceView, Write,
+};
 use futures::channel::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use parking_lot::Mutex;
 use tokio::time::sleep;
@@ -58,6 +60,10 @@ impl Api {
         self.state.lock().services.values().cloned().collect()
     }
 
+    pub fn nodes(&self) -> Vec<Arc<Node>> {
+        self.state.lock().nodes.values().cloned().collect()
+    }
+
     pub fn watch_services(&self) -> UnboundedReceiver<Delta<ServiceView>> {
         let (sender, receiver) = mpsc::unbounded();
         self.state.lock().service_watches.push(sender);
@@ -81,7 +87,13 @@ impl Api {
             let service = service.clone();
             (
                 uid.clone(),
-                Arc::new(ServiceView { service, has_finalizer, is_ours: true, condition }),
+                Arc::new(ServiceView {
+                    service,
+                    has_finalizer,
+                    is_ours: true,
+                    condition,
+                    health: None,
+                }),
             )
         };
         let services = services.iter().map(view).collect();
@@ -131,8 +143,12 @@ fn announce<K: Ord, V: PartialEq>(
 }
 
 impl ClusterApi for Api {
-    fn nodes(&self) -> Vec<Arc<Node>> {
-        self.state.lock().nodes.values().cloned().collect()
+    fn endpoints(&self, _: &Uid) -> Option<Arc<Endpoints>> {
+        None
+    }
+
+    async fn write_drained(&self, _: &NodeState, _: Option<&Condition>) -> Result<()> {
+        Ok(())
     }
 
     async fn write(&self, view: &ServiceView, write: &Write) -> Result<()> {

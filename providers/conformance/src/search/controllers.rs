@@ -12,7 +12,7 @@ use cloud_controller_core::confirmation::Confirmations;
 use cloud_controller_core::drift::Resync;
 use cloud_controller_core::metrics::Registry;
 use cloud_controller_core::queue::wake_at;
-use cloud_controller_core::services::{self, ClusterApi, Options};
+use cloud_controller_core::services::{self, NodeState, Options, Watches};
 use cloud_controller_core::ticker::Ticker;
 use futures::{StreamExt, stream};
 use tokio::task::JoinSet;
@@ -58,11 +58,21 @@ impl Context {
             health: Default::default(),
             resync: self.resync,
             fence: Default::default(),
+            checks: None,
         };
         let inner = self.provider.load_balancers().unwrap();
         let watched = Arc::new(Watched { inner, context: self.clone() });
-        let (api, nodes) = (self.api.clone(), self.api.watch_nodes());
-        tasks.spawn(services::run(api, watched, options, present, services, nodes));
+        let state = |node| Arc::new(NodeState::new(node));
+        let nodes = self.api.watch_nodes();
+        let nodes = nodes.map(move |it| Delta { old: it.old.map(state), new: it.new.map(state) });
+        let watches = Watches {
+            services: present,
+            nodes: self.api.nodes().into_iter().map(NodeState::new).collect(),
+            service_changes: services.boxed(),
+            node_changes: nodes.boxed(),
+            endpoint_changes: stream::pending().boxed(),
+        };
+        tasks.spawn(services::run(self.api.clone(), watched, options, watches));
     }
 
     /// Does the duty now, after each change of the Nodes and after each failure. As in the real

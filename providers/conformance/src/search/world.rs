@@ -364,7 +364,7 @@ impl<C: Inspect> World<C> {
             let fronts = self.rig.cloud.fronts(service.uid.as_str());
             let held: BTreeSet<_> = fronts.into_iter().map(|front| front.address).collect();
             let told: BTreeSet<_> = service.ingress.iter().map(ToString::to_string).collect();
-            if held != told || !condition.as_ref().is_some_and(|condition| condition.ready) {
+            if held != told || !condition.as_ref().is_some_and(|condition| condition.is_true()) {
                 let status = format!("{told:?}, {condition:?}");
                 judge.report(1, format!("{service} is at {held:?}, and its status says {status}"));
             }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Batch, BoxStream, LoadBalancers, Mode, Report, Service, Uid};
+use cloud_api::{Batch, BoxStream, LoadBalancers, Mode, NodeFilter, Report, Service, Uid};
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, UnboundedSender, error::SendError};
@@ -99,5 +99,9 @@ impl<R: Reconciler> LoadBalancers for Driver<R> {
 
     fn node_labels(&self, service: &Service) -> Option<Vec<String>> {
         self.reconciler.node_labels(service)
+    }
+
+    fn node_filter(&self, service: &Service) -> NodeFilter<'_> {
+        self.reconciler.node_filter(service)
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use cloud_api::{Change, Error, Report, Result, Scope, Service, Uid};
+use cloud_api::{Change, Error, NodeFilter, Report, Result, Scope, Service, Uid};
 use tokio::time::Instant;
 
 use super::{Pass, Task};
@@ -79,6 +79,11 @@ pub trait Reconciler: Send + Sync + 'static {
     /// See [`cloud_api::LoadBalancers::node_labels`].
     fn node_labels(&self, _service: &Service) -> Option<Vec<String>> {
         None
+    }
+
+    /// See [`cloud_api::LoadBalancers::node_filter`].
+    fn node_filter(&self, _service: &Service) -> NodeFilter<'_> {
+        Box::new(|_| true)
     }
 }
 

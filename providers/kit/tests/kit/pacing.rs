@@ -1,5 +1,7 @@
 //! The throttle, the retry and the shared read.
 
+use std::time::Duration;
+
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cloud_api::{Error, ErrorKind};
@@ -69,4 +71,27 @@ async fn callers_share_a_read_only_if_it_began_after_they_came() {
     let numbers = join_all([0, 0, 1, 2].map(|quarters| get(quarters * SECOND / 4))).await;
 
     assert_eq!(numbers, [0, 0, 1, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_of_low_priority_leave_half_of_the_bucket_and_wait_for_all_others() {
+    let throttle = Throttle::new(Duration::from_secs(60));
+    let (limit, began) = (Limit::new(10, 1, Duration::from_secs(1)), Instant::now());
+    for _ in 0..5 {
+        throttle.acquire_spare("reads", limit).await.unwrap();
+    }
+    let spare = async {
+        throttle.acquire_spare("reads", limit).await.unwrap();
+        began.elapsed().as_secs()
+    };
+    let others = async {
+        let mut times = Vec::new();
+        for _ in 0..8 {
+            throttle.acquire("reads", limit).await.unwrap();
+            times.push(began.elapsed().as_secs());
+        }
+        times
+    };
+
+    assert_eq!(tokio::join!(spare, others), (9, vec![0, 0, 0, 0, 0, 1, 2, 3]));
 }

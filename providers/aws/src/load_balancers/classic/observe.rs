@@ -58,7 +58,7 @@ fn listener(listener: &elb::Listener) -> Listener {
 }
 
 /// Takes a target such as `HTTP:30080/healthz` apart.
-fn probe(check: &elb::HealthCheck) -> Probe {
+pub(in crate::load_balancers) fn probe(check: &elb::HealthCheck) -> Probe {
     let (protocol, rest) = check.target.split_once(':').unwrap_or_default();
     let (port, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
     Probe {

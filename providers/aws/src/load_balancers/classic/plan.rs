@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use cloud_api::{Action, Change, Impact, Result};
+use cloud_api::{Action, Change, Impact, Part, Result};
 
 use super::listeners;
 use super::model::{Classic, Write};
@@ -61,14 +61,13 @@ pub(in crate::load_balancers) fn ensure(facts: &Facts, spec: &Spec, plan: &mut P
     let probe = Probe { port: spec.probe.port.or(first_port), ..spec.probe.clone() };
     if probe != lb.probe {
         let change = match existing.filter(|lb| lb.probe != Probe::default()) {
-            Some(_) => lb
-                .probe
-                .compare(&probe, Change::new(Action::Update, "health check of", &facts.name)),
-            None => Change::new(Action::Create, "health check of", &facts.name).field(
-                "Target",
-                "",
-                target(&probe),
+            Some(_) => lb.probe.compare(
+                &probe,
+                Change::new(Action::Update, "health check of", &facts.name).part(Part::Probe),
             ),
+            None => Change::new(Action::Create, "health check of", &facts.name)
+                .part(Part::Probe)
+                .field("Target", "", target(&probe)),
         };
         plan.add(Stage::Configure, Do(Write::SetProbe(probe)), [change]);
     }
@@ -153,7 +152,7 @@ fn move_subnets(facts: &Facts, lb: &Classic, wanted: &[&Subnet], plan: &mut Plan
             "the load balancer stays in {}: it cannot swap its only subnet",
             listed(leaving)
         );
-        plan.warn("ImmutableSetting", why);
+        plan.unmet("ImmutableSetting", why);
     } else if !leaving.is_empty() {
         let change = change.field("Subnets", listed(&lb.subnets), staying);
         plan.add(

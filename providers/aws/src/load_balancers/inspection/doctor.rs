@@ -9,8 +9,9 @@ use super::Inventory;
 use crate::account::{Account, Site};
 use crate::instances::Machine;
 use crate::load_balancers::groups::DEFAULT_RULE_QUOTA;
-use crate::load_balancers::node_rules;
+use crate::load_balancers::standing::connection_draining;
 use crate::load_balancers::subnets::{self, Subnet};
+use crate::load_balancers::{annotations, node_rules};
 use crate::routes::PodRoutes;
 
 const CLASSIC_QUOTA: usize = 20;
@@ -33,6 +34,7 @@ pub(super) async fn diagnose(account: &Arc<Account>, survey: &Survey) -> Vec<Fin
                 inventory.machines.iter().flat_map(|machine| of_machine(site, &inventory, machine)),
             );
             findings.extend(of_quotas(&inventory));
+            findings.extend(of_draining(survey, &inventory));
         }
         Err(error) => findings.push(Finding::failure("load balancers and security groups", &error)),
     }
@@ -131,6 +133,20 @@ fn of_machine(site: &Site, inventory: &Inventory, machine: &Machine) -> Vec<Find
         _ => {}
     }
     findings
+}
+
+/// As in Go, a classic load balancer cuts a leaving Node's connections unless it is told not to.
+fn of_draining(survey: &Survey, inventory: &Inventory) -> Vec<Finding> {
+    let abrupt = survey.cluster.services.values().filter(|service| {
+        inventory.classic.contains_key(&service.uid.cloud_name())
+            && connection_draining(service).is_zero()
+    });
+    let finding = |service| {
+        let message = "its classic load balancer cuts open connections when a Node leaves";
+        let remedy = format!("annotate it with {}=true", annotations::DRAINING.name);
+        Finding::new(Warning, format!("Service {service}"), message, remedy)
+    };
+    abrupt.map(finding).collect()
 }
 
 fn of_quotas(inventory: &Inventory) -> Vec<Finding> {

@@ -9,7 +9,8 @@ mod target_groups;
 pub(super) use self::apply::apply;
 pub(super) use self::model::{Network, TargetGroup, Write};
 pub(super) use self::observe::{
-    attributes, list, list_target_groups, listeners, tags, target_attributes, targets,
+    attributes, list, list_target_groups, listeners, tags, target_attributes, target_groups_of,
+    targets,
 };
 pub(super) use self::plan::{delete, ensure, follow_nodes};
 pub(super) use self::target_groups::of_service;

@@ -56,6 +56,8 @@ pub(in crate::load_balancers) struct TargetGroup {
     pub probe: Probe,
     /// The instances on the node port, without those that are draining.
     pub members: BTreeMap<String, Health>,
+    /// The instances that have been deregistered, and whose connections may still be open.
+    pub draining: Ids,
     /// The targets that somebody has registered on other ports.
     pub strays: BTreeSet<Target>,
     /// `None` if they were not read.
@@ -192,7 +194,8 @@ impl Write {
             }),
             Self::Deregister(group, targets) => edit(seen, group, &|group| {
                 let port = group.node_port;
-                group.members.retain(|id, _| !targets.contains(&(id.clone(), port)));
+                let leaves = |id: &String, _: &mut Health| targets.contains(&(id.clone(), port));
+                group.draining.extend(group.members.extract_if(.., leaves).map(|(id, _)| id));
                 group.strays.retain(|stray| !targets.contains(stray));
             }),
             Self::Listen(new, _) => listen(seen, new.port, "", Some(new)),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use aws_sdk_elasticloadbalancingv2::types as elb;
 use cloud_api::{Result, Tags};
 
-use super::model::{Health, Listener, Network, Target, TargetGroup};
+use super::model::{Health, Listener, Network, TargetGroup};
 use crate::account::Account;
 use crate::api::{Apis, text};
 use crate::load_balancers::attributes::Attributes;
@@ -63,6 +63,19 @@ pub(in crate::load_balancers) async fn list_target_groups(
     read.await
 }
 
+/// Those that one load balancer uses, without their members.
+pub(in crate::load_balancers) async fn target_groups_of(
+    apis: &Apis,
+    arn: &str,
+) -> Result<Vec<TargetGroup>> {
+    let read = apis.elbv2.list(
+        "DescribeTargetGroups",
+        |c, marker| c.describe_target_groups().load_balancer_arn(arn).set_marker(marker).send(),
+        |page| (page.target_groups().iter().map(target_group).collect(), page.next_marker),
+    );
+    read.await
+}
+
 fn target_group(group: &elb::TargetGroup) -> TargetGroup {
     let probe_protocol = protocol(group.health_check_protocol());
     let probe = Probe {
@@ -107,20 +120,24 @@ pub(in crate::load_balancers) async fn listeners(apis: &Apis, arn: &str) -> Resu
     read.await
 }
 
-/// The members, and the targets on other ports. Those that are draining have left.
+/// The group with its targets.
 pub(in crate::load_balancers) async fn targets(
     apis: &Apis,
     group: &TargetGroup,
-) -> Result<(BTreeMap<String, Health>, BTreeSet<Target>)> {
+) -> Result<TargetGroup> {
     let call = apis.elbv2.call("DescribeTargetHealth", |c| {
         c.describe_target_health().target_group_arn(&group.arn).send()
     });
-    let (mut members, mut strays) = (BTreeMap::new(), BTreeSet::new());
+    let (mut members, mut draining, mut strays) =
+        (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
     for described in call.await?.target_health_descriptions() {
         let Some(target) = described.target() else { continue };
         let state = described.target_health().and_then(elb::TargetHealth::state);
         let health = match state.map(elb::TargetHealthStateEnum::as_str) {
-            Some("draining") => continue,
+            Some("draining") => {
+                draining.insert(text(target.id()));
+                continue;
+            }
             Some("initial") => Health::Initial,
             Some("healthy") => Health::Healthy,
             _ => Health::Other,
@@ -130,7 +147,7 @@ pub(in crate::load_balancers) async fn targets(
             None => drop(members.insert(text(target.id()), health)),
         }
     }
-    Ok((members, strays))
+    Ok(TargetGroup { members, draining, strays, ..group.clone() })
 }
 
 pub(in crate::load_balancers) async fn attributes(apis: &Apis, arn: &str) -> Result<Attributes> {

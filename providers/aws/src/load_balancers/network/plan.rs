@@ -114,7 +114,7 @@ fn check_subnets(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) {
         let why = format!(
             "{name}: the load balancer stays in {actual}; only a new Service can have others"
         );
-        plan.warn("ImmutableSetting", why);
+        plan.unmet("ImmutableSetting", why);
     }
 }
 
@@ -131,7 +131,7 @@ fn attach_groups(
         if !spec.groups.is_empty() {
             let why =
                 "a network load balancer that was made without security groups cannot get any";
-            plan.warn("ImmutableSetting", format!("{}: {why}", GROUPS.name));
+            plan.unmet("ImmutableSetting", format!("{}: {why}", GROUPS.name));
         }
     } else if facts.site.config.managed_nlb_groups {
         let groups = own_group::attachable(facts, spec, new_tags, plan)?;

@@ -1,6 +1,6 @@
 //! Decides which target groups are a Service's, and what to change on them.
 
-use cloud_api::{Action, Change, Cluster, Service, Want};
+use cloud_api::{Action, Change, Cluster, Part, Service, Want};
 
 use super::model::{Health, TargetGroup, Write};
 use crate::account::Site;
@@ -99,7 +99,7 @@ pub(super) fn ensure(
     let group = serving.cloned().unwrap_or_else(|| create(facts, spec, listener, plan));
 
     let probe = probe(spec, group.probe.timeout);
-    let change = Change::new(Action::Update, "health check of", &group.name);
+    let change = Change::new(Action::Update, "health check of", &group.name).part(Part::Probe);
     let change = group.probe.compare(&probe, change);
     if !change.fields.is_empty() {
         // By then the Nodes admit the new probe.
@@ -126,6 +126,7 @@ fn create(facts: &Facts, spec: &Spec, listener: &Listener, plan: &mut Plan) -> T
     };
     let check = format!("{} {}{}", spec.probe.protocol, spec.probe.port_text(), spec.probe.path);
     let change = Change::new(Action::Create, KIND, &group.name)
+        .part(Part::Listener)
         .field("Protocol", "", &group.protocol)
         .field("Port", "", group.node_port)
         .field("HealthCheck", "", check);

@@ -280,7 +280,7 @@ fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> 
         };
         match candidates(cluster, groups, machine) {
             Some(ids) => hosts.extend(ids.into_iter().min_by_key(rank).cloned()),
-            None => plan.warn(
+            None => plan.unmet(
                 "AmbiguousNodeSecurityGroup",
                 format!(
                     "no rule lets traffic reach {}: give one of its security groups the tag {}",
@@ -290,5 +290,9 @@ fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> 
             ),
         }
     }
+    // Revoking a rule may cut the connections that are draining.
+    let draining = backends.draining.iter().flat_map(|m| candidates(cluster, groups, m)).flatten();
+    let is_host = |id: &&String| groups.get(*id).is_some_and(|group| request.is_in(group));
+    hosts.extend(draining.filter(is_host).cloned());
     hosts
 }

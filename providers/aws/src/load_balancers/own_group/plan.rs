@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cloud_api::{Action, Annotations, Change, Error, Result, Tags, Want};
+use cloud_api::{Action, Annotations, Change, Error, Part, Result, Tags, Want};
 
 use super::Write;
 use crate::cluster_tag::Membership;
@@ -96,7 +96,11 @@ fn ensure(facts: &Facts, spec: &Spec, new_tags: &Tags, plan: &mut Plan) -> Resul
             fresh =
                 Arc::new(Group { id: name.clone(), name: name.clone(), tags, ..Group::default() });
             let write = Write::Create { group: fresh.clone(), description };
-            plan.add(Stage::Group, Do(write), [Change::new(Action::Create, KIND, &name)]);
+            plan.add(
+                Stage::Group,
+                Do(write),
+                [Change::new(Action::Create, KIND, &name).part(Part::Firewall)],
+            );
             &fresh
         }
     };

@@ -108,7 +108,7 @@ impl Diff {
                     rule::wanted(view.config, task, spec, stack, listener, &frontend, probe_name);
                 kept.rules.insert(rule.name.clone());
                 if balancer.rules.get(&rule.name).is_none_or(|old| rule::differs(old, &rule)) {
-                    check_port(task, balancer, &rule)?;
+                    check_port(view, task, balancer, &rule)?;
                     self.rules.push(rule);
                 }
                 if let Some(new) = probe.filter(|new| kept.probes.insert(new.name.clone()))
@@ -242,13 +242,19 @@ pub(super) fn remove_frontend(draft: &mut LoadBalancer, name: &Name) -> Change {
     Change::new(Action::Delete, frontend::KIND, name.clone()).impact(Impact::ChangesAddress)
 }
 
-fn check_port(task: &Task, balancer: &LoadBalancer, wanted: &Rule) -> Result<()> {
+fn check_port(view: &View, task: &Task, balancer: &LoadBalancer, wanted: &Rule) -> Result<()> {
     let takes_it = |other: &&Resource<Rule>| {
         rule::clashes(wanted, other) && names::owner(&other.name) != *task.prefix()
     };
     let Some(other) = balancer.inbound().find(takes_it) else { return Ok(()) };
     let port = wanted.frontend_port.unwrap_or_default();
-    Err(Error::unready(format!("port {port} of this address is taken by the rule {}", other.name)))
+    let owner = names::owner(&other.name);
+    let mut services = view.cluster.services.values();
+    let taker = match services.find(|service| owner.is(&service.uid.cloud_name())) {
+        Some(service) => format!("Service {service}"),
+        None => format!("the rule {}", other.name),
+    };
+    Err(Error::unready(format!("port {port} of this address is taken by {taker}")))
 }
 
 /// Whether the load balancer is not ours to delete, even with no Service on it.

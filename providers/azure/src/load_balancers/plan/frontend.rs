@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use cloud_api::{Action, Change, Error, Impact, Ingress, IpFamily, Result};
+use cloud_api::{Action, Change, Error, Impact, Ingress, IpFamily, Part, Result};
 
 use super::names;
 use super::task::Task;
@@ -129,8 +129,9 @@ pub(super) fn describe(
 ) -> Change {
     let address = |frontend| view.frontend_address(frontend).unwrap_or_default();
     match old {
-        None => Change::new(Action::Create, KIND, new.name.clone()),
+        None => Change::new(Action::Create, KIND, new.name.clone()).part(Part::Address),
         Some(old) => Change::new(Action::Update, KIND, new.name.clone())
+            .part(Part::Address)
             .field("address", address(old), address(new))
             .impact(Impact::ChangesAddress),
     }

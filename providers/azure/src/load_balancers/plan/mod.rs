@@ -27,8 +27,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use cloud_api::{Error, Uid};
 use cloud_kit::{Next, Pass};
 
-pub(super) use self::pools::NODE_LABELS;
 use self::pools::Pools;
+pub(super) use self::pools::{NODE_LABELS, is_eligible};
 use self::steps::Steps;
 use self::task::Task;
 use self::view::View;

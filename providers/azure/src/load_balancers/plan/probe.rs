@@ -1,6 +1,6 @@
 //! Health probes: their names, and when an observed one differs.
 
-use cloud_api::{Action, Change, Protocol};
+use cloud_api::{Action, Change, Part, Protocol};
 
 use super::names;
 use crate::load_balancers::spec::{Listener, ProbeRole, Spec, Stack};
@@ -52,6 +52,7 @@ pub(super) fn describe(old: Option<&Resource<Probe>>, new: &Resource<Probe>) -> 
     let protocol =
         old.map(|old| if old.protocol == new.protocol { &new.protocol } else { &old.protocol });
     Change::new(action, KIND, new.name.clone())
+        .part(Part::Probe)
         .field("protocol", protocol.cloned().unwrap_or_default(), &new.protocol)
         .field("port", number(old.map(|old| old.port.into())), new.port)
         .field("requestPath", old.map_or("", |old| &old.request_path), &new.request_path)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cloud_api::{Ingress, Report, Result, State, Warning};
+use cloud_api::{Ingress, Members, Report, Result, State, Warning};
 use cloud_kit::Next;
 
 use super::pools::Status;
@@ -89,6 +89,7 @@ impl Plan<'_> {
             report.warnings.extend(message.map(|message| Warning::new("NodeNotInPool", message)));
         }
         report.members_due = members.iter().filter_map(|status| status.due).min();
+        report.members = standing(task, members);
         report
     }
 
@@ -114,6 +115,17 @@ impl Plan<'_> {
             Goal::Recreate => State::Pending(RETRY),
         })
     }
+}
+
+/// A Service that moves between load balancers is on both for a while.
+fn standing(task: &Task, statuses: &[&Status]) -> Option<Members> {
+    let (first, others) = statuses.split_first().filter(|_| !task.leaves())?;
+    let mut members = first.members.clone();
+    for status in others {
+        members.attached.extend(status.members.attached.clone());
+        members.missing.take_if(|_| status.members.missing.is_none());
+    }
+    Some(members)
 }
 
 /// The addresses for the Service's status. One that lists the same keeps its order.

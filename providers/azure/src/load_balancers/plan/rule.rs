@@ -1,6 +1,6 @@
 //! Load balancing rules: what a port's rule is, and when an observed one differs.
 
-use cloud_api::{Action, Change, Impact, IpFamily, Protocol};
+use cloud_api::{Action, Change, Impact, IpFamily, Part, Protocol};
 
 use super::task::Task;
 use super::{names, session_affinity};
@@ -125,6 +125,7 @@ pub(super) fn describe(old: Option<&Resource<Rule>>, new: &Resource<Rule>) -> Ch
     let new = Settings::of(new);
     let Some(old) = old.map(|old| Settings::of(old)) else {
         return Change::new(Action::Create, KIND, name)
+            .part(Part::Listener)
             .field("protocol", "", spelling(&new.route.protocol))
             .field("frontendIPConfiguration", "", new.frontend.last())
             .field("backendAddressPool", "", new.pool.last())
@@ -139,6 +140,7 @@ pub(super) fn describe(old: Option<&Resource<Rule>>, new: &Resource<Rule>) -> Ch
     };
     let reroutes = old.route != new.route || old.frontend != new.frontend || old.pool != new.pool;
     let mut change = Change::new(Action::Update, KIND, name)
+        .part(Part::Listener)
         .impact(if reroutes { Impact::InterruptsTraffic } else { Impact::None })
         .field("protocol", spelling(&old.route.protocol), spelling(&new.route.protocol));
     change = link(change, "frontendIPConfiguration", &old.frontend, &new.frontend);

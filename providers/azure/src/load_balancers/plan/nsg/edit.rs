@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cloud_api::{Action, Change, Error, Impact, Result};
+use cloud_api::{Action, Change, Error, Impact, Part, Result};
 
 use super::shape::{PRIORITIES, Shape, joined};
 use super::{Addition, Removal, mark};
@@ -42,7 +42,7 @@ impl Addition<'_> {
             [access.into(), it.protocol.key().into(), joined(&it.sources), joined(&it.ports)]
         };
         let action = if old_shape.is_some() { Action::Update } else { Action::Create };
-        let mut change = Change::new(action, KIND, shape.name.clone());
+        let mut change = Change::new(action, KIND, shape.name.clone()).part(Part::Firewall);
         let values =
             old_shape.as_ref().map(texts).unwrap_or_default().into_iter().zip(texts(shape));
         for (field, (old, new)) in
@@ -89,7 +89,8 @@ impl<'a> Removal<'a> {
             let impact =
                 if rule.access.is("Allow") { Impact::InterruptsTraffic } else { Impact::None };
             for (task, gone) in by_task.into_values() {
-                let change = Change::new(action, KIND, name.clone()).impact(impact);
+                let change =
+                    Change::new(action, KIND, name.clone()).part(Part::Firewall).impact(impact);
                 changes.push((task, change.field("destinations", joined(&gone), "")));
             }
             rule.set_destinations(&left);

@@ -1,14 +1,15 @@
 //! Keeps the members of the pools in line with the Nodes, and empties pools that are about to go.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Action, Change, Error, IpFamily, Warning};
+use cloud_api::{Action, Change, Error, IpFamily, Members, Part, Warning};
 
 use super::holder::Holder;
 use super::moves::{Move, Mover, Moves};
-use super::{MACHINES, Pool, Stranger, addresses, is_backend};
+use super::{EXCLUSION_LABEL, MACHINES, Pool, Stranger, addresses, is_backend};
 use crate::load_balancers::call::Write;
 use crate::load_balancers::placement::Placement;
 use crate::load_balancers::plan::Plan;
@@ -35,6 +36,19 @@ pub(in crate::load_balancers::plan) struct Status {
     pub warnings: Vec<Warning>,
     /// When to look again.
     pub due: Option<Duration>,
+    pub members: Members,
+}
+
+/// A change of the addresses in a pool.
+#[derive(Default)]
+struct Edit<'a> {
+    /// With the names of their Nodes.
+    joining: BTreeMap<IpAddr, &'a str>,
+    leaving: Vec<IpAddr>,
+    /// These get the `adminState` `Down`.
+    disabled: Vec<IpAddr>,
+    /// These lose it.
+    enabled: Vec<IpAddr>,
 }
 
 impl Status {
@@ -64,6 +78,7 @@ impl<'a> Plan<'a> {
             } else {
                 self.hold_machines(&pools, &followers, &mut mover);
             }
+            mover.status.members = self.pools.standing(placement, &mover.status.warnings);
             self.members.insert(placement.id.clone(), mover.status);
         }
     }
@@ -133,7 +148,7 @@ impl<'a> Plan<'a> {
             let backends = self.pools.backends.iter();
             let wanted: BTreeMap<_, _> =
                 backends.filter_map(|it| Some((of_family(it)?, *it))).collect();
-            let is_in = |ip: &std::net::IpAddr| pool.ips.get(ip) == Some(&true);
+            let is_in = |ip: &IpAddr| pool.ips.get(ip) == Some(&true);
             let reached = wanted.iter().any(|(ip, node)| is_in(ip) && self.may_join(pool, node));
             mover.status.reaches_a_backend &= reached || wanted.is_empty();
             mover.status.incomplete |= !wanted.keys().all(is_in);
@@ -143,13 +158,26 @@ impl<'a> Plan<'a> {
             if !wanted.values().all(|node| self.may_join(pool, node)) {
                 self.await_entries(mover);
             }
+            let mut edit = Edit {
+                joining: joining.iter().map(|(ip, node)| (*ip, node.name.as_str())).collect(),
+                enabled: pool.down.keys().filter(|ip| wanted.contains_key(ip)).copied().collect(),
+                ..Edit::default()
+            };
+            let draining = self.view.cluster.nodes.iter().filter(|node| {
+                node.draining && pool.is_probed && !node.labels.contains_key(EXCLUSION_LABEL)
+            });
+            let draining: BTreeSet<_> = draining.filter_map(|node| of_family(node)).collect();
             // The write that takes members out also puts the first backend in.
-            let mut leaving: Vec<_> =
-                pool.ips.keys().filter(|ip| !wanted.contains_key(ip)).copied().collect();
-            leaving.retain(|_| reached || !joining.is_empty());
+            let unwanted = pool.ips.keys().filter(|ip| !wanted.contains_key(ip));
+            for ip in unwanted.filter(|_| reached || !joining.is_empty()) {
+                if !draining.contains(ip) {
+                    edit.leaving.push(*ip);
+                } else if pool.down.get(ip) != Some(&true) {
+                    edit.disabled.push(*ip);
+                }
+            }
             if is_free {
-                let joining = joining.iter().map(|(ip, node)| (*ip, node.name.as_str())).collect();
-                self.write_addresses(pool, &joining, &leaving, followers, mover);
+                self.write_addresses(pool, &edit, followers, mover);
             }
         }
     }
@@ -170,8 +198,8 @@ impl<'a> Plan<'a> {
         let mut moves = Moves::new();
         for &pool in pools {
             if !pool.ips.is_empty() {
-                let all: Vec<_> = pool.ips.keys().copied().collect();
-                self.write_addresses(pool, &BTreeMap::new(), &all, followers, mover);
+                let edit = Edit { leaving: pool.ips.keys().copied().collect(), ..Edit::default() };
+                self.write_addresses(pool, &edit, followers, mover);
                 mover.status.incomplete = true;
                 continue;
             }
@@ -225,16 +253,10 @@ impl<'a> Plan<'a> {
     }
 
     /// A pool is written at its own ID, which is an operation on its load balancer.
-    fn write_addresses(
-        &self,
-        pool: &Pool,
-        joining: &BTreeMap<std::net::IpAddr, &str>,
-        leaving: &[std::net::IpAddr],
-        followers: &[&Task],
-        mover: &mut Mover,
-    ) {
+    fn write_addresses(&self, pool: &Pool, edit: &Edit, followers: &[&Task], mover: &mut Mover) {
         let id = &pool.placement.id;
-        if joining.is_empty() && leaving.is_empty() {
+        let Edit { joining, leaving, disabled, enabled } = edit;
+        if joining.is_empty() && [leaving, disabled, enabled].iter().all(|ips| ips.is_empty()) {
             return;
         }
         let old = self.view.balancer(pool.placement);
@@ -245,6 +267,15 @@ impl<'a> Plan<'a> {
         let mut new = pool.resource.clone();
         let entries = new.addresses.get_or_insert_default();
         entries.retain(|it| it.ip_address.parse().is_ok_and(|ip| !leaving.contains(&ip)));
+        for entry in entries.iter_mut() {
+            let is_among =
+                |ips: &[IpAddr]| entry.ip_address.parse().is_ok_and(|ip| ips.contains(&ip));
+            if is_among(disabled) {
+                entry.admin_state = "Down".into();
+            } else if is_among(enabled) {
+                entry.admin_state = "None".into();
+            }
+        }
         for (ip, &name) in joining {
             let address =
                 BackendAddress { ip_address: ip.to_string(), ..BackendAddress::default() };
@@ -263,8 +294,11 @@ impl<'a> Plan<'a> {
 
         let list = |ips: Vec<String>| ips.join(",");
         let change = Change::new(Action::Update, "backend pool", new.name.clone())
+            .part(Part::Members)
             .field("added", "", list(joining.keys().map(ToString::to_string).collect()))
-            .field("removed", "", list(leaving.iter().map(ToString::to_string).collect()));
+            .field("removed", "", list(leaving.iter().map(ToString::to_string).collect()))
+            .field("adminState Down", "", list(disabled.iter().map(ToString::to_string).collect()))
+            .field("adminState None", "", list(enabled.iter().map(ToString::to_string).collect()));
         let mut changes: Changes =
             followers.iter().map(|it| (it.uid().clone(), Vec::new())).collect();
         changes.insert(mover.task.uid().clone(), vec![change]);

@@ -6,6 +6,7 @@
 mod follow;
 mod holder;
 mod moves;
+mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -61,6 +62,10 @@ pub(super) struct Pool<'a> {
     leaving: BTreeSet<Id>,
     /// Each address that may be in it, and whether it surely is.
     ips: BTreeMap<IpAddr, bool>,
+    /// Each address whose `adminState` may be `Down`, and whether it surely is.
+    down: BTreeMap<IpAddr, bool>,
+    /// Whether every rule on it has a probe. `adminState` has no effect on another.
+    is_probed: bool,
 }
 
 pub(super) struct Pools<'a> {
@@ -83,11 +88,21 @@ enum Stranger<'a> {
     UnreadVm(&'a Id),
 }
 
-fn is_backend(config: &Config, node: &Node) -> bool {
+/// Whether the Node can be in a pool at all.
+pub(crate) fn is_eligible(config: &Config, node: &Node) -> bool {
     let control_plane = CONTROL_PLANE_LABELS.iter().any(|label| node.labels.contains_key(label))
         || node.labels.get(ROLE_LABEL) == Some("master");
     let excluded = control_plane && (config.exclude_control_plane || config.pools_hold_addresses);
-    node.backend && !excluded && !is_unmanaged(node)
+    !excluded && !is_unmanaged(node)
+}
+
+fn is_backend(config: &Config, node: &Node) -> bool {
+    node.backend && is_eligible(config, node)
+}
+
+/// Each address that some version of a list has, and whether all have it.
+fn in_any(lists: &[BTreeSet<IpAddr>]) -> BTreeMap<IpAddr, bool> {
+    lists.iter().flatten().map(|ip| (*ip, lists.iter().all(|it| it.contains(ip)))).collect()
 }
 
 /// The Node's first address of each family.
@@ -161,7 +176,8 @@ impl<'a> Pools<'a> {
         leaving.filter_map(|id| self.nodes.get(id)).any(|node| is_backend(self.view.config, node))
     }
 
-    /// The addresses of the backends, and of all other members that are known.
+    /// The addresses of the backends, and of all other members that are known. A draining Node
+    /// that has left needs no NSG entry: an NSG does not interrupt open connections.
     pub(super) fn addresses(&self, placement: &Placement) -> BTreeSet<IpAddr> {
         let members = self.on(placement).flat_map(|pool| pool.holders.keys());
         let nodes = members.filter_map(|id| self.nodes.get(id)).chain(&self.backends);
@@ -229,6 +245,8 @@ impl<'a> Pool<'a> {
         let resource = versions.iter().flatten().next()?;
         let lists: Vec<BTreeSet<_>> =
             versions.iter().flatten().map(|it| it.ips().collect()).collect();
+        let down: Vec<BTreeSet<_>> =
+            versions.iter().flatten().map(|it| it.down().collect()).collect();
         let is_foreign = |name| !names::is_of_a_service(name);
         Some(Self {
             placement,
@@ -239,11 +257,11 @@ impl<'a> Pool<'a> {
                 || balancer.inbound().any(|rule| rule.pool.id == id && is_foreign(&rule.name)),
             holders: resource.holders().map(|id| (id, true)).collect(),
             leaving: BTreeSet::new(),
-            ips: lists
-                .iter()
-                .flatten()
-                .map(|ip| (*ip, lists.iter().all(|it| it.contains(ip))))
-                .collect(),
+            ips: in_any(&lists),
+            down: in_any(&down),
+            is_probed: balancer
+                .inbound()
+                .all(|rule| rule.pool.id != id || !rule.probe.id.is_empty()),
             id,
         })
     }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Action, Change, Error, Result, Warning};
+use cloud_api::{Action, Change, Error, Part, Result, Warning};
 
 use super::holder::{Holder, Obstacle};
 use super::{Pool, Status};
@@ -167,6 +167,9 @@ impl Mover<'_, '_> {
             moved = true;
             let name = format!("{}/{}", pool.placement.id.last(), pool.id.last());
             change = change.field(if joins { "joins" } else { "leaves" }, "", name);
+            // Traffic depends on no scale set's model, and on no machine that leaves.
+            let is_model = scale_set_of(id).is_some_and(|set| set.len() == id.len());
+            change.part = change.part.or((joins && !is_model).then_some(Part::Members));
         }
         if !moved {
             return Ok(outcome);

@@ -1,0 +1,90 @@
+//! What a cloud's own health checks say about the Nodes behind a load balancer.
+
+use std::fmt;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use crate::{Cluster, Node, Result, Service};
+
+/// Reads the results of health checks. It writes nothing.
+///
+/// The caller may ask about all Services at once, so each call should use only the share of the
+/// cloud's rate limits that other work leaves over.
+#[async_trait]
+pub trait BackendHealth: Send + Sync {
+    /// Each health check of the Service's load balancer, or `None` if the cloud shows no such load
+    /// balancer. A read may lag, so `None` is no proof that it has been deleted.
+    async fn health_checks(
+        &self,
+        service: &Service,
+        cluster: &Cluster,
+    ) -> Result<Option<Vec<HealthCheck>>>;
+}
+
+/// One health check with its results. It displays as `HTTP :30080/healthz`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct HealthCheck {
+    /// Its protocol, in upper case.
+    pub protocol: String,
+    /// The port on each Node.
+    pub port: u16,
+    /// The path that it asks for; empty if it is no HTTP check.
+    pub path: String,
+    /// The annotation that sets the path, for messages.
+    pub path_annotation: &'static str,
+    /// The targets that are Nodes, without those that are draining.
+    pub targets: Vec<Target>,
+}
+
+impl HealthCheck {
+    /// A check without a path or targets.
+    pub fn new(protocol: &str, port: u16) -> Self {
+        let protocol = protocol.to_uppercase();
+        Self { protocol, port, path: String::new(), path_annotation: "", targets: Vec::new() }
+    }
+}
+
+impl fmt::Display for HealthCheck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} :{}{}", self.protocol, self.port, self.path)
+    }
+}
+
+/// The result of one health check for one Node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Target {
+    /// The Node.
+    pub node: Arc<Node>,
+    /// Where it stands.
+    pub state: TargetState,
+    /// The cloud's own words, if it is not healthy.
+    pub reason: String,
+}
+
+impl Target {
+    /// A result.
+    pub fn new(node: Arc<Node>, state: TargetState, reason: impl Into<String>) -> Self {
+        Self { node, state, reason: reason.into() }
+    }
+}
+
+/// How a target does in a health check, from the best to the worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum TargetState {
+    /// It gets traffic.
+    Healthy,
+    /// It has not been checked often enough yet.
+    Starting,
+    /// It is not checked, as when its machine is stopped or its zone is not served.
+    Unused,
+    /// It does not answer.
+    Unreachable,
+    /// It fails, and the cloud does not say how.
+    Failing,
+    /// It answers with an HTTP status that is no success.
+    BadStatus,
+}

@@ -1,0 +1,248 @@
+//! Which Nodes serve one Service: by what Kubernetes knows, and by the cloud's health checks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use cloud_api::{Cluster, HealthCheck, Node, NodeFilter, Service, TargetState, TrafficPolicy, Uid};
+
+use super::{Condition, Endpoints, Mark, NodeState};
+
+/// Every Node, by name.
+pub type Nodes = BTreeMap<String, NodeState>;
+
+/// How a Node fails a health check.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Failure {
+    pub state: TargetState,
+    /// The check and the cloud's reason.
+    pub text: String,
+}
+
+/// The worst result of each Node in all health checks, sorted by name. `None` is healthy.
+#[derive(Debug, Default)]
+pub struct Results(Vec<(Arc<Node>, Option<Arc<Failure>>)>);
+
+impl Results {
+    pub fn of(checks: &[HealthCheck]) -> Self {
+        let mut failures = BTreeMap::new();
+        let mut results = Vec::new();
+        for (index, check) in checks.iter().enumerate() {
+            for target in &check.targets {
+                let failure = (target.state != TargetState::Healthy).then(|| {
+                    let shared = failures.entry((index, target.state, &target.reason));
+                    let text = || format!("{check}: {}", target.reason.trim_end_matches('.'));
+                    let failure = || Arc::new(Failure { state: target.state, text: text() });
+                    shared.or_insert_with(failure).clone()
+                });
+                results.push((target.node.clone(), failure));
+            }
+        }
+        results.sort_by(|a, b| a.0.name.cmp(&b.0.name).then_with(|| b.1.cmp(&a.1)));
+        results.dedup_by(|later, first| later.0.name == first.0.name);
+        Self(results)
+    }
+
+    fn get(&self, name: &str) -> Option<&Option<Arc<Failure>>> {
+        let index = self.0.binary_search_by(|(node, _)| node.name.as_str().cmp(name)).ok()?;
+        Some(&self.0[index].1)
+    }
+
+    pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.0.retain(|(node, _)| keep(&node.name));
+        self.0.shrink_to_fit();
+    }
+}
+
+/// How far a load balancer can rely on a Node.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    CannotServe,
+    /// It could serve if it were put back in.
+    TakenOut,
+    Member,
+    Healthy,
+}
+
+/// One Service among the Nodes.
+pub struct Backends<'a> {
+    pub service: &'a Service,
+    pub nodes: &'a Nodes,
+    pub filter: NodeFilter<'a>,
+    pub endpoints: Option<&'a Endpoints>,
+    pub results: Option<&'a Results>,
+}
+
+impl<'a> Backends<'a> {
+    fn is_local(&self) -> bool {
+        self.service.traffic_policy != TrafficPolicy::Cluster
+    }
+
+    /// Whether only the health checks can tell which Nodes have a Pod.
+    pub(super) fn is_blind(&self) -> bool {
+        self.is_local() && self.endpoints.is_none()
+    }
+
+    /// Whether the Node should pass the health checks while it is a member.
+    pub(super) fn should_pass(&self, state: &NodeState) -> bool {
+        let node = &state.node;
+        let has_pod = || self.endpoints.is_none_or(|all| all.nodes.contains(&node.name));
+        node.backend
+            && state.is_initialised
+            && (!self.is_local() || has_pod())
+            && (self.filter)(node)
+    }
+
+    fn rank(&self, state: &NodeState) -> Rank {
+        match self.results.and_then(|results| results.get(&state.node.name)) {
+            _ if !state.is_ready || !self.should_pass(state) => Rank::CannotServe,
+            Some(None) => Rank::Healthy,
+            _ => Rank::Member,
+        }
+    }
+
+    /// The marked Nodes that the load balancer keeps. `kept` is the last answer, and `is_out` says
+    /// whether a marked Node has been let go.
+    ///
+    /// The best marked Node stays if it is better than every Node without a mark. So it stays until
+    /// its successor is healthy, and it comes back if the successor fails.
+    pub fn last_serving(
+        &self,
+        kept: &BTreeSet<String>,
+        is_out: impl Fn(&str) -> bool,
+        awaits_results: bool,
+    ) -> BTreeSet<String> {
+        let marked = self.nodes.iter().filter(|(_, state)| state.mark.is_some());
+        let rank = |name: &str, state| match self.rank(state) {
+            Rank::CannotServe => Rank::CannotServe,
+            _ if is_out(name) => Rank::TakenOut,
+            // An earlier process kept it, and may have known more than this one does yet.
+            _ if awaits_results && kept.contains(name) => Rank::Healthy,
+            rank => rank,
+        };
+        let ranked =
+            marked.clone().map(|(name, state)| (rank(name, state), kept.contains(name), name));
+        let mut staying = self.nodes.values().filter(|state| state.mark.is_none());
+        let best = ranked.max().filter(|&(best, ..)| {
+            best > Rank::CannotServe && staying.all(|state| self.rank(state) < best)
+        });
+        // Any Node may have the last Pod, so only the mark that Go obeys takes one out.
+        let may_have_last_pod = marked.filter(|(name, state)| {
+            self.is_blind()
+                && rank(name, state) >= Rank::Member
+                && (state.mark != Some(Mark::Autoscaler) || kept.contains(*name))
+        });
+        let best = best.map(|(.., name)| name);
+        may_have_last_pod.map(|(name, _)| name).chain(best).cloned().collect()
+    }
+
+    /// Sorts the Nodes that should pass by their results. `kept` are the marked ones that stay.
+    pub fn tally(&self, kept: &BTreeSet<String>) -> Tally<'a> {
+        let mut tally = Tally {
+            is_blind: self.is_blind(),
+            lacks_endpoints: self.endpoints.is_some_and(|endpoints| !endpoints.any),
+            ..Tally::default()
+        };
+        for (name, state) in self.nodes {
+            if (state.mark.is_some() && !kept.contains(name)) || !self.should_pass(state) {
+                continue;
+            }
+            match self.results.and_then(|results| results.get(name)) {
+                Some(None) => {
+                    tally.healthy += 1;
+                    tally.has_doubt |= !state.is_ready;
+                }
+                Some(Some(failure)) => tally.failing.entry(failure).or_default().push(name),
+                None if state.is_ready => tally.unchecked.push(name),
+                None => {}
+            }
+        }
+        tally
+    }
+}
+
+/// The cloud's view of the Nodes that should serve a Service.
+#[derive(Default)]
+pub struct Tally<'a> {
+    pub healthy: usize,
+    pub failing: BTreeMap<&'a Failure, Vec<&'a str>>,
+    /// The cloud has no result for these.
+    pub unchecked: Vec<&'a str>,
+    pub lacks_endpoints: bool,
+    /// Nodes without a Pod are counted too, and are expected to fail.
+    is_blind: bool,
+    /// Whether the cloud has yet to notice that a Node is not ready.
+    pub(super) has_doubt: bool,
+}
+
+impl Tally<'_> {
+    pub fn total(&self) -> usize {
+        self.healthy + self.unchecked.len() + self.failing.values().map(Vec::len).sum::<usize>()
+    }
+
+    /// Whether some request can be served.
+    pub fn serves(&self) -> bool {
+        self.healthy > 0 && !self.lacks_endpoints
+    }
+
+    /// `BackendsHealthy`.
+    pub fn condition(&self) -> Condition {
+        let (healthy, total) = (self.healthy, self.total());
+        let count = format!("{healthy} of {total} targets are healthy");
+        if self.lacks_endpoints {
+            let message = "The Service has no ready endpoint. Check its selector and its Pods";
+            return Condition::new(Some(false), "NoEndpoints", message);
+        }
+        if total == 0 {
+            let message = "No Node behind the load balancer can serve the Service";
+            return Condition::new(Some(false), "NoTargets", message);
+        }
+        if healthy == total || (self.is_blind && healthy > 0) {
+            return Condition::new(Some(true), "Healthy", count);
+        }
+        let failing = self.failing.iter().rev().map(|(failure, names)| (names, &*failure.text));
+        let unchecked = [(&self.unchecked, "not checked by the load balancer yet")];
+        let groups = failing.chain(unchecked).filter(|(names, _)| !names.is_empty());
+        let details: Vec<_> =
+            groups.map(|(names, why)| format!("{} ({why})", some(names))).collect();
+        let reason = if self.failing.keys().all(|failure| failure.state == TargetState::Starting) {
+            "TargetsStarting"
+        } else if healthy == 0 {
+            "NoHealthyTarget"
+        } else {
+            "UnhealthyTargets"
+        };
+        Condition::new(
+            Some(false),
+            reason,
+            format_args!("{count}. Not healthy: {}", details.join("; ")),
+        )
+    }
+}
+
+/// The first few of some names.
+pub(super) fn some(names: &[impl AsRef<str>]) -> String {
+    let first: Vec<_> = names.iter().take(3).map(AsRef::as_ref).collect();
+    match names.len() - first.len() {
+        0 => first.join(", "),
+        more => format!("{} and {more} more", first.join(", ")),
+    }
+}
+
+/// Gives a provider's view the Nodes, with the marked ones draining.
+pub fn set_nodes(
+    cluster: &mut Cluster,
+    nodes: &Nodes,
+    last_serving: BTreeMap<Uid, BTreeSet<String>>,
+) {
+    let for_provider = |(name, state): (&String, &NodeState)| {
+        let mut node = state.node.clone();
+        if state.mark.is_some() {
+            let node = Arc::make_mut(&mut node);
+            node.draining = true;
+            node.backend &= last_serving.values().any(|kept| kept.contains(name));
+        }
+        node
+    };
+    cluster.nodes = nodes.iter().map(for_provider).collect();
+    cluster.last_serving = last_serving;
+}

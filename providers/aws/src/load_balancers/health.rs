@@ -1,0 +1,132 @@
+//! The results of both kinds' health checks, read at the lowest priority.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use aws_sdk_elasticloadbalancing::types::InstanceState;
+use aws_sdk_elasticloadbalancingv2::types::TargetHealthDescription;
+use cloud_api::{
+    Annotations, BackendHealth, Cluster, HealthCheck, Node, Result, Service, Target, TargetState,
+};
+use futures::FutureExt;
+
+use super::annotations::{PROBE_PATH, TYPE};
+use super::probe::Probe;
+use super::{classic, members, network};
+use crate::account::Account;
+use crate::api::{at_low_priority, text};
+
+pub(crate) struct TargetHealth(pub Arc<Account>);
+
+/// An instance's ID, its state and AWS's reason.
+type Found = (String, TargetState, String);
+/// Each health check with its port, if the load balancer exists.
+type Checks = Result<Option<Vec<(Probe, i32, Vec<Found>)>>>;
+
+#[async_trait]
+impl BackendHealth for TargetHealth {
+    async fn health_checks(
+        &self,
+        service: &Service,
+        cluster: &Cluster,
+    ) -> Result<Option<Vec<HealthCheck>>> {
+        let name = service.uid.cloud_name();
+        let wants_network = Annotations::new(&service.annotations).raw(&TYPE) == Some("nlb");
+        let mut checks = None;
+        // A Service whose type annotation was edited still has the other kind.
+        for is_network in [wants_network, !wants_network] {
+            let read =
+                if is_network { self.network(&name).boxed() } else { self.classic(&name).boxed() };
+            match at_low_priority(read).await {
+                Err(error) if error.code().is_some_and(|code| code.ends_with("NotFound")) => {}
+                read => checks = read?,
+            }
+            if checks.is_some() {
+                break;
+            }
+        }
+        let with_id = |node| Some((members::instance_of(&self.0.site, Arc::as_ref(node))?, node));
+        let nodes: BTreeMap<String, &Arc<Node>> =
+            cluster.nodes.iter().filter_map(with_id).collect();
+        let check = |(probe, port, found): (Probe, i32, Vec<Found>)| {
+            let mut check = HealthCheck::new(&probe.protocol, port.try_into().unwrap_or_default());
+            check.path = probe.path;
+            check.path_annotation = PROBE_PATH.name;
+            let target =
+                |(id, state, reason)| Some(Target::new(Arc::clone(nodes.get(&id)?), state, reason));
+            check.targets = found.into_iter().filter_map(target).collect();
+            check
+        };
+        Ok(checks.map(|checks| checks.into_iter().map(check).collect()))
+    }
+}
+
+impl TargetHealth {
+    async fn classic(&self, name: &str) -> Checks {
+        let elb = &self.0.apis.elb;
+        let listed = elb.call("DescribeLoadBalancers", |c| {
+            c.describe_load_balancers().load_balancer_names(name).send()
+        });
+        let listed = listed.await?;
+        let Some(lb) = listed.load_balancer_descriptions().first() else { return Ok(None) };
+        let probe = lb.health_check().map(classic::probe).unwrap_or_default();
+        let health = elb.call("DescribeInstanceHealth", |c| {
+            c.describe_instance_health().load_balancer_name(name).send()
+        });
+        let found = health.await?.instance_states().iter().filter_map(instance).collect();
+        let port = probe.port.unwrap_or_default();
+        Ok(Some(vec![(probe, port, found)]))
+    }
+
+    async fn network(&self, name: &str) -> Checks {
+        let elbv2 = &self.0.apis.elbv2;
+        let listed =
+            elbv2.call("DescribeLoadBalancers", |c| c.describe_load_balancers().names(name).send());
+        let listed = listed.await?;
+        let Some(lb) = listed.load_balancers().first() else { return Ok(None) };
+        let mut checks = Vec::new();
+        for group in network::target_groups_of(&self.0.apis, &text(lb.load_balancer_arn())).await? {
+            let health = elbv2.call("DescribeTargetHealth", |c| {
+                c.describe_target_health().target_group_arn(&group.arn).send()
+            });
+            let health = health.await?;
+            let found = health.target_health_descriptions().iter().filter_map(target).collect();
+            checks.push((group.probe.clone(), group.probed_port(), found));
+        }
+        Ok(Some(checks))
+    }
+}
+
+/// Only the description tells that an instance is joining or leaving.
+fn instance(instance: &InstanceState) -> Option<Found> {
+    let description = text(instance.description());
+    let state = if description.contains("deregistration") {
+        return None;
+    } else if instance.state() == Some("InService") {
+        TargetState::Healthy
+    } else if description.contains("registration") || description.contains("has not passed") {
+        TargetState::Starting
+    } else if description.contains("UnhealthyThreshold") {
+        TargetState::Failing
+    } else {
+        TargetState::Unused
+    };
+    Some((text(instance.instance_id()), state, description))
+}
+
+fn target(described: &TargetHealthDescription) -> Option<Found> {
+    let health = described.target_health()?;
+    let reason = text(health.reason().map(|reason| reason.as_str()));
+    let state = match (health.state()?.as_str(), reason.as_str()) {
+        ("draining", _) => return None,
+        ("healthy", _) => TargetState::Healthy,
+        ("initial", _) => TargetState::Starting,
+        ("unused" | "unavailable", _) => TargetState::Unused,
+        (_, "Target.ResponseCodeMismatch") => TargetState::BadStatus,
+        (_, "Target.Timeout") => TargetState::Unreachable,
+        _ => TargetState::Failing,
+    };
+    let words: Vec<_> = [&*reason].into_iter().chain(health.description()).collect();
+    Some((text(described.target()?.id()), state, words.join(": ")))
+}

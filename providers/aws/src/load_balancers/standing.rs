@@ -1,0 +1,98 @@
+//! How a load balancer's members stand after a sync: whether it has any, and which still drain.
+
+use std::time::Duration;
+
+use cloud_api::{Annotations, Attached, Cluster, Members, Service, Want};
+use cloud_kit::{Pass, Task};
+
+use super::annotations::{DRAINING, DRAINING_TIMEOUT, NODE_LABELS, flag};
+use super::members::{self, Backends};
+use super::progress::{Progress, Wanted};
+use super::reconciler::Balancers;
+use super::seen::Seen;
+
+/// For about this long an NLB goes on sending new connections to a deregistered target.
+const NLB_PROPAGATION: Duration = Duration::from_secs(120);
+const DEFAULT_DRAINING_SECONDS: u64 = 300;
+
+impl Balancers {
+    pub(super) fn standing(
+        &self,
+        task: &Task<Wanted>,
+        pass: &Pass<Wanted>,
+        state: &Progress,
+    ) -> Option<Members> {
+        let (site, service) = (&self.account.site, &*task.service);
+        let (read, seen) = (state.read.as_ref()?, state.outcomes.first()?);
+        if service.want != Want::Present || self.awaits_evidence(service, pass.mode, read, seen) {
+            return None;
+        }
+        let mut members = Members::default();
+        for node in pass.cluster.nodes.iter().filter(|node| node.draining) {
+            let Some(id) = members::instance_of(site, node) else { continue };
+            let mut groups = state.outcomes.iter().flat_map(|seen| &seen.target_groups);
+            if state.outcomes.iter().any(|seen| is_member(seen, &id)) {
+                members.attached.insert(node.name.clone(), Attached::Member);
+            } else if groups.any(|group| group.draining.contains(&id)) {
+                members.attached.insert(node.name.clone(), Attached::Draining);
+            }
+        }
+        if seen.network.is_some() {
+            members.drain_time = NLB_PROPAGATION.min(self.account.read_lag);
+        } else if seen.classic.is_some() {
+            members.drain_time = connection_draining(service);
+        }
+        let backends = Backends::of(site, pass.cluster, service, &state.machines);
+        members.missing = why_empty(pass.cluster, service, seen, backends.as_ref());
+        Some(members)
+    }
+}
+
+/// A target group that no listener uses gets no traffic.
+fn is_member(seen: &Seen, id: &str) -> bool {
+    let mut groups = seen.target_groups.iter().filter(|group| group.balancer.is_some());
+    seen.classic.iter().any(|lb| lb.members.contains(id))
+        || groups.any(|group| group.members.contains_key(id))
+}
+
+/// The longest that a classic load balancer keeps a deregistered instance's connections. Go's
+/// policy does not allow the call that would tell when they have ended.
+pub(super) fn connection_draining(service: &Service) -> Duration {
+    let annotations = Annotations::new(&service.annotations);
+    if !flag(annotations, &DRAINING).is_ok_and(|on| on) {
+        return Duration::ZERO;
+    }
+    let seconds = annotations.text(&DRAINING_TIMEOUT).and_then(|text| text.parse::<u16>().ok());
+    Duration::from_secs(seconds.map_or(DEFAULT_DRAINING_SECONDS, u64::from))
+}
+
+fn why_empty(
+    cluster: &Cluster,
+    service: &Service,
+    seen: &Seen,
+    backends: Option<&Backends>,
+) -> Option<String> {
+    if seen.classic.is_none() && seen.network.is_none() {
+        return Some("it does not exist. Change any annotation of the Service to make it".into());
+    }
+    let Some(backends) = backends else {
+        let has_members = seen.classic.iter().any(|lb| !lb.members.is_empty())
+            || seen.target_groups.iter().any(|group| !group.members.is_empty());
+        return (!has_members).then(|| "the cluster has no Node. Add one".into());
+    };
+    let ids = backends.machines.iter().map(|machine| &machine.id);
+    if ids.chain(backends.undecided.keys()).any(|id| is_member(seen, id)) {
+        return None;
+    }
+    let nodes = cluster.backends_of(&service.uid).unwrap_or_default();
+    let is_selected = members::selector(service);
+    Some(if nodes.is_empty() {
+        "every Node is excluded from load balancers or marked to go. Add a Node".into()
+    } else if !nodes.iter().any(|node| is_selected(node)) {
+        format!("{} matches no Node. Correct it, or label the Nodes", NODE_LABELS.name)
+    } else if let Some(warning) = backends.warnings.first() {
+        warning.message.clone()
+    } else {
+        "no Node's instance could be registered. Check that the instances are running".into()
+    })
+}

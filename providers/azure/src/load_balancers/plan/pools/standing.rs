@@ -1,0 +1,79 @@
+//! How the members of one load balancer stand: whether it has any, and which draining Nodes remain.
+
+use cloud_api::{Attached, Members, Node, Warning};
+
+use super::{EXCLUSION_LABEL, Pool, Pools, addresses, is_backend};
+use crate::load_balancers::placement::Placement;
+
+impl Pools<'_> {
+    /// `warnings` are those about Nodes that could not join.
+    pub(super) fn standing(&self, placement: &Placement, warnings: &[Warning]) -> Members {
+        let mut members = Members::default();
+        for node in self.view.cluster.nodes.iter().filter(|node| node.draining) {
+            let mut pools = self.on(placement).filter(|pool| self.may_reach(pool, node));
+            if let Some(pool) = pools.next() {
+                members.attached.insert(node.name.clone(), self.attachment(pool, node));
+            }
+        }
+        if !self.on(placement).any(|pool| self.has_a_backend(pool)) {
+            members.missing = Some(match warnings.first() {
+                Some(warning) => warning.message.clone(),
+                None if self.backends.is_empty() => {
+                    "no Node can be a backend. Add one that is not excluded from load balancers"
+                        .into()
+                }
+                None => {
+                    "no Node has joined the backend pool. Check that the VMs are running".into()
+                }
+            });
+        }
+        members
+    }
+
+    fn has_a_backend(&self, pool: &Pool) -> bool {
+        // Such a pool keeps the members that it has.
+        if pool.placement.preconfigured || self.backends.is_empty() {
+            return !pool.holders.is_empty() || !pool.ips.is_empty();
+        }
+        let mut nodes = pool.holders.keys().map(|id| self.nodes.get(id));
+        let mut ips = self.backends.iter().flat_map(|node| addresses(node));
+        // A member may be any Node until all their machines have been found.
+        let is_sure = self.located && self.error.is_none();
+        nodes.any(|node| node.map_or(!is_sure, |node| is_backend(self.view.config, node)))
+            || ips.any(|ip| pool.ips.contains_key(&ip) && pool.down.get(&ip) != Some(&true))
+    }
+
+    /// Whether the pool may send the Node new connections.
+    fn may_reach(&self, pool: &Pool, node: &Node) -> bool {
+        let is_down = |ip| pool.is_probed && pool.down.get(&ip) == Some(&true);
+        if addresses(node).any(|ip| pool.ips.contains_key(&ip) && !is_down(ip)) {
+            return true;
+        }
+        match self.view.state.locations.get(&node.name) {
+            _ if pool.holders.is_empty() => false,
+            Some((_, (_, Ok(found)))) => {
+                found.iter().any(|it| pool.holders.contains_key(&it.holder))
+            }
+            _ => true,
+        }
+    }
+
+    fn attachment(&self, pool: &Pool, node: &Node) -> Attached {
+        let name = pool.id.last();
+        let holds_machines = !self.view.config.pools_hold_addresses;
+        if pool.placement.preconfigured {
+            Attached::Pinned(format!(
+                "the backend pool {name} is preconfigured. Take it out by hand"
+            ))
+        } else if holds_machines && !node.backend && !self.is_expelled(pool, node) {
+            Attached::Pinned(format!(
+                "an outbound rule or somebody else's rule uses the backend pool {name} too. The \
+                 label {EXCLUSION_LABEL} takes it out all the same"
+            ))
+        } else if self.backends.is_empty() {
+            Attached::Pinned(format!("the backend pool {name} is never emptied. Add a Node"))
+        } else {
+            Attached::Member
+        }
+    }
+}
