@@ -21,13 +21,19 @@ const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 pub const CLOCK_FLAGS: [&str; 2] = ["--cloud-read-lag=5s", "--resync-period=10s"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Csi {
-    Off,
-    Disks,
+pub enum Variant {
+    /// With `--drain-cordoned-nodes`, as the manual has it.
+    Usual,
+    /// With the disk driver too.
+    WithDisks,
+    /// The default, with which a cordon is no mark.
+    IgnoringCordons,
 }
 
 /// Installs or upgrades the release. The controller runs on the Nodes that get replaced.
-pub fn install(rig: &Rig, csi: Csi) {
+pub fn install(rig: &Rig, variant: Variant) {
+    let mut flags = CLOCK_FLAGS.to_vec();
+    flags.extend((variant != Variant::IgnoringCordons).then_some("--drain-cordoned-nodes"));
     let idle = image::IDLE.split_once('/').unwrap();
     let values = json!({
         "provider": rig.cloud.provider(),
@@ -37,10 +43,10 @@ pub fn install(rig: &Rig, csi: Csi) {
         "apiServer": {"host": GATEWAY, "port": rig.cluster.port()},
         "clusterCIDR": POD_RANGE,
         "nodeSelector": null,
-        "extraArgs": CLOCK_FLAGS,
+        "extraArgs": flags,
         "csi": {
             "disk": {
-                "enabled": csi == Csi::Disks,
+                "enabled": variant == Variant::WithDisks,
                 "extraArgs": [format!("--device-root={DEVICE_ROOT}"), CLOCK_FLAGS[0]],
             },
             "sidecars": {
@@ -53,4 +59,5 @@ pub fn install(rig: &Rig, csi: Csi) {
         .arg(rig.cluster.write("values.json", &values.to_string()))
         .env("HOME", rig.cluster.folder())
         .env("KUBECONFIG", rig.cluster.kubeconfig(User::Admin)));
+    rig.kubectl(&format!("rollout status deployment/{RELEASE} -n kube-system --timeout=180s"));
 }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::chart::CLOCK_FLAGS;
 use crate::client::{STRANGER, burst};
 use crate::rig::{Fake, HARSHNESS, Rig, condition, items, text};
-use crate::shell::{require, say, wait};
+use crate::shell::{require, say, wait, write};
 use crate::workload::{self, AWS, AZURE, Kind, Service, annotate};
 use crate::{endpoints, image, server};
 
@@ -207,17 +207,19 @@ async fn condition_turns(rig: &Rig, service: &Service, kind: &str, status: &str)
     .await
 }
 
-/// The exit status of `doctor service`, and its last finding.
+/// The exit status of `doctor service`, and its last finding. Its text goes to the logs.
 fn doctor(rig: &Rig, service: &Service) -> (i32, Value) {
     let mut doctor = Command::new(image::product());
     doctor.args(["doctor", "service", &format!("default/{}", service.exposed.name)]);
-    doctor.args(["--output=json", "--configure-cloud-routes=false"]).args(CLOCK_FLAGS);
+    doctor.arg("--configure-cloud-routes=false").args(CLOCK_FLAGS);
     doctor.args(["--cluster-name", CLUSTER, "--cloud-provider", rig.cloud.provider()]);
     doctor.arg("--cloud-config").arg(rig.cluster.write("cloud.conf", &rig.cloud_config));
     doctor.arg("--kubeconfig").arg(rig.cluster.kubeconfig(User::Admin));
     doctor.env_clear().envs(rig.cloud.env()).envs(endpoints::env());
     doctor.env("SSL_CERT_FILE", rig.cluster.folder().join("ca.crt"));
-    let output = doctor.output().unwrap();
+    let saved = rig.folder.join(format!("logs/doctor-{}.txt", service.exposed.name));
+    write(saved, doctor.output().unwrap().stdout);
+    let output = doctor.arg("--output=json").output().unwrap();
     let log = String::from_utf8_lossy(&output.stderr);
     let report: Value = serde_json::from_slice(&output.stdout)
         .unwrap_or_else(|_| panic!("{doctor:?} printed no JSON: {log}"));

@@ -9,20 +9,23 @@ use std::time::Duration;
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
+use crate::chart::{self, Variant};
 use crate::client::{self, STRANGER};
 use crate::rig::Rig;
 use crate::shell::{say, write};
 use crate::workload::{self, Kind, Service};
 
-const REQUEST_INTERVAL: Duration = Duration::from_millis(40);
+const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 const LEAST_REQUESTS: usize = 1000;
 const TIMEOUT: &str = "--timeout=180s";
+/// The Nodes take turns with these.
+const MARKS: [&str; 2] = ["cordon NODE", "taint node NODE karpenter.sh/disrupted:NoSchedule"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Steps {
     /// Mark, wait for `Drained`, drain, and wait for `BackendsHealthy`.
     Manual,
-    /// Only `kubectl drain`.
+    /// Only `kubectl drain`, whose cordon the controller does not take for a mark.
     PlainDrain,
 }
 
@@ -34,6 +37,9 @@ struct Tally {
 
 pub async fn run(rig: &mut Rig, steps: Steps, short: bool) {
     let label = if steps == Steps::Manual { "drain" } else { "plain-drain" };
+    if steps == Steps::PlainDrain {
+        chart::install(rig, Variant::IgnoringCordons);
+    }
     let mut manifests = Vec::new();
     for kind in Kind::all(rig) {
         for policy in ["Cluster", "Local"] {
@@ -49,9 +55,10 @@ pub async fn run(rig: &mut Rig, steps: Steps, short: bool) {
     let done = Arc::new(AtomicBool::new(false));
     let load = |service: &Service| tokio::spawn(send_requests(service.address, done.clone()));
     let loads: Vec<_> = services.iter().map(load).collect();
-    for _ in 0..if short { 1 } else { rig.nodes.len() } {
+    let turns = if short { 1 } else { rig.nodes.len() };
+    for mark in MARKS.iter().cycle().take(turns) {
         say(format!("{label}: replacing {}", rig.nodes[0].name()));
-        replace_oldest(rig, steps, &services).await;
+        replace_oldest(rig, steps, mark, &services).await;
     }
     // The requests go on until no load balancer uses a machine that has gone.
     for service in &services {
@@ -78,11 +85,11 @@ pub async fn run(rig: &mut Rig, steps: Steps, short: bool) {
     workload::delete(rig, &services).await;
 }
 
-async fn replace_oldest(rig: &mut Rig, steps: Steps, services: &[Service]) {
+async fn replace_oldest(rig: &mut Rig, steps: Steps, mark: &str, services: &[Service]) {
     rig.add_node().await;
     let old = rig.nodes[0].name();
     if steps == Steps::Manual {
-        rig.kubectl(&format!("taint node {old} karpenter.sh/disrupted:NoSchedule"));
+        rig.kubectl(&mark.replace("NODE", old));
         rig.kubectl(&format!("wait node/{old} --for=condition=cloud-controller/Drained {TIMEOUT}"));
     }
     rig.kubectl(&format!("drain {old} --ignore-daemonsets --delete-emptydir-data {TIMEOUT}"));

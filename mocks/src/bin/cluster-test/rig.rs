@@ -18,7 +18,7 @@ use cloud_mocks::world::{UNINITIALIZED, has_taint, node_path};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use crate::chart::{self, Csi};
+use crate::chart::{self, Variant};
 use crate::data_plane::DataPlane;
 use crate::node::Node;
 use crate::plan::Cluster;
@@ -89,7 +89,7 @@ impl Rig {
             "metadata": {"name": "cloud-config"}, "stringData": {"cloud-config": rig.cloud_config},
         });
         rig.cluster.create("/api/v1/namespaces/kube-system/secrets", &secret).await;
-        chart::install(&rig, Csi::Off);
+        chart::install(&rig, Variant::Usual);
         for node in &rig.nodes {
             rig.joined(&node.machine).await;
         }

@@ -7,7 +7,7 @@ use cloud_mocks::csi::{claim, filesystem};
 use serde_json::{Value, json};
 use tonic::transport::{Channel, Endpoint};
 
-use crate::chart::{self, Csi, RELEASE};
+use crate::chart::{self, RELEASE, Variant};
 use crate::client;
 use crate::node::Node;
 use crate::rig::{Fake, Rig, condition, items, text};
@@ -19,7 +19,7 @@ const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 const NAME: &str = "notes";
 
 pub async fn moves_with_its_pod(rig: &Rig) {
-    chart::install(rig, Csi::Disks);
+    chart::install(rig, Variant::WithDisks);
     let mut sidecars = Sidecars::provision(rig).await;
     let note = format!("{:032x}", fastrand::u128(..));
     let [first, second] = &rig.nodes[..] else { panic!("the cluster has two Nodes") };
@@ -34,7 +34,7 @@ pub async fn moves_with_its_pod(rig: &Rig) {
     sidecars.delete_pod(second).await;
 
     sidecars.delete_volume().await;
-    chart::install(rig, Csi::Off);
+    chart::install(rig, Variant::Usual);
     say(format!(
         "ok: a Pod wrote to a volume on {}, and read it on {}",
         first.name(),

@@ -107,6 +107,8 @@ impl Kind {
         let annotations = match self {
             Self::Classic => json!({
                 format!("{AWS}-connection-draining-enabled"): "true",
+                // The controller waits for all of it on the real clock.
+                format!("{AWS}-connection-draining-timeout"): "30",
                 format!("{AWS}-healthcheck-interval"): "5",
                 format!("{AWS}-healthcheck-timeout"): "4",
             }),
