@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Node, Service, Uid};
+use crate::{Endpoint, Node, Service, Uid};
 
 /// The Services and Nodes at one moment, from caches that have been filled completely.
 #[derive(Clone, Debug, Default)]
@@ -16,6 +16,9 @@ pub struct Cluster {
     pub nodes: Vec<Arc<Node>>,
     /// By Service, the names of the [draining](Node::draining) Nodes that it cannot do without.
     pub last_serving: BTreeMap<Uid, BTreeSet<String>>,
+    /// The sorted endpoints of the Services whose [membership](crate::LoadBalancers::membership)
+    /// follows them. Where a Service is missing they are not known, so its members must stay.
+    pub endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
 }
 
 impl Cluster {
@@ -27,7 +30,7 @@ impl Cluster {
         let mut nodes: Vec<_> = nodes.into_iter().collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
         let services = services.into_iter().map(|s| (s.uid.clone(), s)).collect();
-        Self { services, nodes, last_serving: BTreeMap::new() }
+        Self { services, nodes, ..Self::default() }
     }
 
     /// The Nodes that belong behind load balancers.

@@ -20,6 +20,7 @@ mod change;
 mod cluster;
 mod disk_host;
 mod disks;
+mod endpoint;
 mod error;
 mod fence;
 mod inspection;
@@ -46,6 +47,7 @@ pub use disks::{
     Attachment, Content, Disk, DiskRequest, Disks, Records, SecretName, Secrets, Size, Snapshot,
     Values,
 };
+pub use endpoint::{Endpoint, EndpointState, Membership};
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
 pub use inspection::{Finding, Inspector, Orphan, Severity, Survey};

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures::stream::BoxStream;
 
-use crate::{Change, Error, Fence, Ingress, Live, Mode, Node, Result, Service, Uid, Warning};
+use crate::{
+    Change, Error, Fence, Ingress, Live, Membership, Mode, Node, Result, Service, Uid, Warning,
+};
 
 /// Settles the load balancers of many Services at once, and answers for each as it finishes.
 ///
@@ -49,6 +51,13 @@ pub trait LoadBalancers: Send + Sync {
     fn node_filter(&self, _service: &Service) -> NodeFilter<'_> {
         Box::new(|_| true)
     }
+
+    /// What the Service's members follow. Unless it is the Nodes, the caller fills in
+    /// [`Cluster::endpoints`](crate::Cluster::endpoints), and syncs the [`Scope::Members`] when
+    /// they change, at most once a second.
+    fn membership(&self, _service: &Service) -> Membership {
+        Membership::Nodes
+    }
 }
 
 /// See [`LoadBalancers::node_filter`].
@@ -60,9 +69,9 @@ pub type NodeFilter<'a> = Box<dyn Fn(&Node) -> bool + Send + 'a>;
 pub enum Scope {
     /// All of it.
     Everything,
-    /// Only the Nodes changed: settle the members and the rules that admit traffic to them. A
-    /// load balancer that does not exist is not created. The caller looks only at whether the
-    /// state is an error, so [`State::Ready`] may repeat what the Service's status says.
+    /// Only the Nodes or the endpoints changed: settle the members and the rules that admit traffic
+    /// to them. A load balancer that does not exist is not created. The caller looks only at
+    /// whether the state is an error, so [`State::Ready`] may repeat the Service's status.
     Members,
 }
 

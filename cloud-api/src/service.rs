@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ipnet::IpNet;
 
-use crate::{Error, Result};
+use crate::{Error, Labels, Result};
 
 const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
@@ -181,6 +181,8 @@ pub struct Service {
     pub paused: bool,
     /// Its annotations, as the user typed them. Read them through [`crate::Annotations`].
     pub annotations: BTreeMap<String, String>,
+    /// Its labels.
+    pub labels: Labels,
     /// Its ports, in order.
     pub ports: Vec<Port>,
     /// Its session affinity.
@@ -207,6 +209,7 @@ impl Service {
             want: Want::Present,
             paused: false,
             annotations: BTreeMap::new(),
+            labels: Labels::default(),
             ports: Vec::new(),
             affinity: Affinity::None,
             traffic_policy: TrafficPolicy::Cluster,

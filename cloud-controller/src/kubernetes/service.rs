@@ -57,6 +57,7 @@ impl View for ServiceView {
         service.want = want;
         service.annotations = metadata.annotations.unwrap_or_default();
         service.annotations.remove(LAST_APPLIED);
+        service.labels = metadata.labels.into_iter().flatten().collect();
         let addresses = status.load_balancer.and_then(|balancer| balancer.ingress);
         service.ingress = addresses.into_iter().flatten().filter_map(ingress).collect();
         copy_spec(spec, &mut service);
