@@ -1,6 +1,7 @@
-//! What a cloud's own health checks say about the Nodes behind a load balancer.
+//! What a cloud's own health checks say about the Nodes or Pods behind a load balancer.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -28,7 +29,7 @@ pub trait BackendHealth: Send + Sync {
 pub struct HealthCheck {
     /// Its protocol, in upper case.
     pub protocol: String,
-    /// The port on each Node.
+    /// The port on each target.
     pub port: u16,
     /// The path that it asks for; empty if it is no HTTP check.
     pub path: String,
@@ -36,13 +37,24 @@ pub struct HealthCheck {
     pub path_annotation: &'static str,
     /// The targets that are Nodes, without those that are draining.
     pub targets: Vec<Target>,
+    /// The same for the targets that are endpoints.
+    pub endpoints: Vec<EndpointTarget>,
+    /// The Pod readiness gate that waits for this check.
+    pub readiness_gate: Option<String>,
 }
 
 impl HealthCheck {
     /// A check without a path or targets.
     pub fn new(protocol: &str, port: u16) -> Self {
-        let protocol = protocol.to_uppercase();
-        Self { protocol, port, path: String::new(), path_annotation: "", targets: Vec::new() }
+        Self {
+            protocol: protocol.to_uppercase(),
+            port,
+            path: String::new(),
+            path_annotation: "",
+            targets: Vec::new(),
+            endpoints: Vec::new(),
+            readiness_gate: None,
+        }
     }
 }
 
@@ -68,6 +80,25 @@ impl Target {
     /// A result.
     pub fn new(node: Arc<Node>, state: TargetState, reason: impl Into<String>) -> Self {
         Self { node, state, reason: reason.into() }
+    }
+}
+
+/// The result of one health check for one endpoint.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EndpointTarget {
+    /// Its address.
+    pub address: IpAddr,
+    /// Where it stands.
+    pub state: TargetState,
+    /// The cloud's own words, if it is not healthy.
+    pub reason: String,
+}
+
+impl EndpointTarget {
+    /// A result.
+    pub fn new(address: IpAddr, state: TargetState, reason: impl Into<String>) -> Self {
+        Self { address, state, reason: reason.into() }
     }
 }
 

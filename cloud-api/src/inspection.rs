@@ -36,6 +36,8 @@ pub struct Survey {
     pub cluster_cidrs: Vec<IpNet>,
     /// The ids of its PersistentVolumes, in lower case; `None` if they could not be listed.
     pub volumes: Option<BTreeSet<String>>,
+    /// The `namespace/name` of its Services of every type and class; `None` if they were not listed.
+    pub all_services: Option<BTreeSet<String>>,
 }
 
 impl Survey {

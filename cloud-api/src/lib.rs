@@ -31,6 +31,7 @@ mod load_balancers;
 mod metric;
 mod node;
 mod one_by_one;
+mod other_controller;
 mod parameters;
 mod provider;
 mod routes;
@@ -39,7 +40,7 @@ mod setup;
 mod storage_driver;
 
 pub use annotation::{Annotations, Setting};
-pub use backend_health::{BackendHealth, HealthCheck, Target, TargetState};
+pub use backend_health::{BackendHealth, EndpointTarget, HealthCheck, Target, TargetState};
 pub use change::{Action, Change, FieldChange, Impact, Mode, Part, Warning};
 pub use cluster::{Cluster, Live};
 pub use disk_host::{Device, DiskHost, Host, Ownership, Share, Source, Volume};
@@ -60,6 +61,7 @@ pub use load_balancers::{
 pub use metric::{Metric, MetricKind, Metrics};
 pub use node::{Address, AddressKind, Node};
 pub use one_by_one::{OneByOne, SimpleLoadBalancers};
+pub use other_controller::{Bindings, OtherController};
 pub use parameters::Parameters;
 pub use provider::{CloudProvider, ProviderFactory, Reference};
 pub use routes::{RouteReport, RouteRequest, Routes};

@@ -6,7 +6,8 @@ use std::time::Duration;
 use futures::stream::BoxStream;
 
 use crate::{
-    Change, Error, Fence, Ingress, Live, Membership, Mode, Node, Result, Service, Uid, Warning,
+    Change, Error, Fence, Ingress, Live, Membership, Mode, Node, OtherController, Result, Service,
+    Uid, Warning,
 };
 
 /// Settles the load balancers of many Services at once, and answers for each as it finishes.
@@ -57,6 +58,11 @@ pub trait LoadBalancers: Send + Sync {
     /// they change, at most once a second.
     fn membership(&self, _service: &Service) -> Membership {
         Membership::Nodes
+    }
+
+    /// The controller that some Services on this cloud are written for.
+    fn other_controller(&self) -> Option<OtherController> {
+        None
     }
 }
 

@@ -134,6 +134,8 @@ pub struct Port {
     pub port: u16,
     /// The port on each Node, unless `allocateLoadBalancerNodePorts` is off.
     pub node_port: Option<u16>,
+    /// The port on each Pod, unless `targetPort` is a name.
+    pub target_port: Option<u16>,
     /// `appProtocol`.
     pub app_protocol: Option<String>,
 }
@@ -141,7 +143,8 @@ pub struct Port {
 impl Port {
     /// An unnamed port.
     pub fn new(protocol: Protocol, port: u16, node_port: Option<u16>) -> Self {
-        Self { name: String::new(), protocol, port, node_port, app_protocol: None }
+        let target_port = Some(port);
+        Self { name: String::new(), protocol, port, node_port, target_port, app_protocol: None }
     }
 }
 
@@ -183,6 +186,11 @@ pub struct Service {
     pub annotations: BTreeMap<String, String>,
     /// Its labels.
     pub labels: Labels,
+    /// `spec.selector`.
+    pub selector: Labels,
+    /// `spec.loadBalancerClass`. A provider sees only that of its
+    /// [`OtherController`](crate::OtherController), and any on a Service that is wanted absent.
+    pub class: Option<String>,
     /// Its ports, in order.
     pub ports: Vec<Port>,
     /// Its session affinity.
@@ -210,6 +218,8 @@ impl Service {
             paused: false,
             annotations: BTreeMap::new(),
             labels: Labels::default(),
+            selector: Labels::default(),
+            class: None,
             ports: Vec::new(),
             affinity: Affinity::None,
             traffic_policy: TrafficPolicy::Cluster,

@@ -16,7 +16,7 @@ use crate::cloud_config::{self, Source};
 use crate::controllers::{Context, Resync, ipam, lifecycle, node, routes, service, tagging};
 use crate::election::{self, Elector, Term};
 use crate::health::Health;
-use crate::kubernetes::{Cache, Connector, Events};
+use crate::kubernetes::{Cache, Connector, Events, watch_services};
 use crate::metrics::{self, Registry};
 use crate::{logging, serving};
 
@@ -206,8 +206,11 @@ impl Manager<'_> {
         if let Some(balancers) =
             provider.load_balancers().filter(|_| flags.wants(Controller::Service))
         {
+            let (services, waiting) =
+                watch_services(connector.client(), balancers.other_controller()).await;
             let options = service::Options {
-                services: Arc::new(Cache::start(connector.client(), None).await),
+                services: Arc::new(services),
+                waiting,
                 balancers,
                 checks: provider.backend_health(),
                 drains_cordoned: flags.drain_cordoned_nodes,

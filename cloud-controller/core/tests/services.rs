@@ -89,13 +89,7 @@ impl ClusterApi for Recorder {
 fn view(name: &str, want: Want, has_finalizer: bool) -> Arc<ServiceView> {
     let mut service = Service::new(Uid::new(name), "default", name);
     service.want = want;
-    Arc::new(ServiceView {
-        service: service.into(),
-        has_finalizer,
-        is_ours: true,
-        condition: None,
-        health: None,
-    })
+    Arc::new(ServiceView { has_finalizer, ..ServiceView::new(service.into()) })
 }
 
 struct Running {

@@ -108,8 +108,7 @@ fn start(script: Script) -> (Arc<Recorder>, UnboundedSender<Delta<NodeState>>) {
         checks: Some(seen.clone()),
     };
     let service = Service::new(Uid::new("web"), "default", "web").into();
-    let view =
-        ServiceView { service, has_finalizer: true, is_ours: true, condition: None, health: None };
+    let view = ServiceView { has_finalizer: true, ..ServiceView::new(service) };
     let (nodes, node_changes) = mpsc::unbounded();
     let watches = Watches {
         services: vec![view.into()],

@@ -1,22 +1,29 @@
 //! Connects the service controller to the API server.
 
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use cloud_api::{BackendHealth, LoadBalancers, Result, Service, Uid};
+use cloud_api::{BackendHealth, HealthCheck, LoadBalancers, OtherController, Result, Service, Uid};
 use cloud_controller_core::services::{
     self, ClusterApi, Condition, Endpoints, EventType, NodeState, Watches, Write,
 };
 use futures::StreamExt;
 use kube::Client;
+use parking_lot::Mutex;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Context;
+use crate::failures::Failures;
 use crate::kubernetes::{
     Cache, Delta, EndpointCache, Events, NodeView, NodeWriter, ServiceView, ServiceWriter, Subject,
+    with_holds,
 };
 
 pub(crate) struct Options {
     pub services: Arc<Cache<ServiceView>>,
+    /// The Services that wait for the other controller.
+    pub waiting: UnboundedReceiver<Service>,
     pub balancers: Arc<dyn LoadBalancers>,
     pub checks: Option<Arc<dyn BackendHealth>>,
     pub drains_cordoned: bool,
@@ -31,13 +38,22 @@ struct Api {
     events: Events,
     nodes: Arc<Cache<NodeView>>,
     endpoints: EndpointCache,
+    gate_failures: Mutex<Failures<Uid>>,
 }
 
 pub(crate) async fn run(context: Context, options: Options) {
     let Context { client, events, nodes, metrics, health, resync, fence } = context;
-    let (endpoints, endpoint_changes) =
-        EndpointCache::start(options.client.clone(), options.services.clone()).await;
-    let (services, service_changes) = options.services.list_and_subscribe();
+    let (endpoints, endpoint_changes) = EndpointCache::start(
+        options.client.clone(),
+        options.services.clone(),
+        Some(options.balancers.clone()),
+    )
+    .await;
+    let other = options.balancers.other_controller();
+    let (services, changes) = options.services.list_and_subscribe();
+    let changes = UnboundedReceiverStream::new(changes).boxed();
+    let (services, service_changes) =
+        with_holds(options.client.clone(), other, services, changes).await;
     let (present, node_changes) = nodes.list_and_subscribe();
     let drains_cordoned = options.drains_cordoned;
     let state = move |view: Arc<NodeView>| Arc::new(view.state(drains_cordoned));
@@ -46,14 +62,52 @@ pub(crate) async fn run(context: Context, options: Options) {
     let watches = Watches {
         services,
         nodes: present.into_iter().map(|view| view.state(drains_cordoned)).collect(),
-        service_changes: UnboundedReceiverStream::new(service_changes).boxed(),
+        service_changes,
         node_changes: node_changes.boxed(),
         endpoint_changes: UnboundedReceiverStream::new(endpoint_changes).boxed(),
     };
-    let node_writer = NodeWriter::new(options.client);
-    let api = Api { services: ServiceWriter::new(client), node_writer, events, nodes, endpoints };
+    let api = Arc::new(Api {
+        services: ServiceWriter::new(client, other),
+        node_writer: NodeWriter::new(options.client),
+        events,
+        nodes,
+        endpoints,
+        gate_failures: Mutex::default(),
+    });
     let core = services::Options { metrics, health, resync, fence, checks: options.checks };
-    services::run(Arc::new(api), options.balancers, core, watches).await;
+    tokio::join!(
+        services::run(api.clone(), options.balancers, core, watches),
+        api.tell_waiting(other, options.waiting),
+    );
+}
+
+impl Api {
+    /// Tells each Service once which controller it waits for.
+    async fn tell_waiting(
+        &self,
+        other: Option<OtherController>,
+        mut waiting: UnboundedReceiver<Service>,
+    ) {
+        let Some(OtherController { name, switch, .. }) = other else { return };
+        let mut told = HashSet::new();
+        while let Some(service) = waiting.recv().await {
+            if told.insert(service.uid.clone()) {
+                let message = format!("The Service waits for {name}. Install that, or {switch}");
+                self.event(&service, EventType::Normal, "WaitingForController", message);
+            }
+        }
+    }
+
+    /// The Pods come first, since only the Service remembers a gate whose health check has gone.
+    async fn write_gates(&self, view: &ServiceView, checks: &[HealthCheck]) -> Result<()> {
+        let Some(gates) = &self.endpoints.gates else { return Ok(()) };
+        gates.set(view, checks).await?;
+        let named: BTreeSet<_> = checks.iter().filter_map(|it| it.readiness_gate.clone()).collect();
+        if named == view.readiness_gates {
+            return Ok(());
+        }
+        self.services.set_gates(view, &named).await
+    }
 }
 
 impl ClusterApi for Api {
@@ -71,8 +125,21 @@ impl ClusterApi for Api {
             Write::Claim => self.services.claim(view).await,
             Write::Status(wanted) => self.services.update(view, wanted).await,
             Write::Release { clear_addresses } => {
+                // No health check is left that could open them.
+                if let Some(gates) = &self.endpoints.gates {
+                    gates.set(view, &[]).await?;
+                }
                 self.services.release(view, *clear_addresses).await
             }
+        }
+    }
+
+    async fn set_gates(&self, view: &ServiceView, checks: &[HealthCheck]) {
+        let (service, written) = (&view.service, self.write_gates(view, checks).await);
+        let mut failures = self.gate_failures.lock();
+        let Err(error) = written else { return failures.forget(&service.uid) };
+        if failures.note(service.uid.clone(), "setting readiness gates", &error) == 1 {
+            self.event(service, EventType::Warning, "ReadinessGatesFailed", error.to_string());
         }
     }
 

@@ -44,10 +44,19 @@ impl<V: View> Cache<V> {
 
     /// Like [`Cache::start`], with the selectors of `config`.
     pub async fn start_with(client: Client, config: watcher::Config) -> Self {
+        Self::start_reading(client, config, V::of).await
+    }
+
+    /// Like [`Cache::start_with`], with `read` in place of [`View::of`].
+    pub async fn start_reading(
+        client: Client,
+        config: watcher::Config,
+        read: impl Fn(Slim<V>) -> Option<V> + Send + 'static,
+    ) -> Self {
         let shared = Shared { views: BTreeMap::new(), subscribers: Vec::new() };
         let (shared, synced) = (Arc::new(Mutex::new(shared)), CancellationToken::new());
         let config = config.page_size(PAGE).timeout(WATCH_SECONDS);
-        let follow = follow(Api::all(client), config, shared.clone(), synced.clone());
+        let follow = follow(Api::all(client), config, read, shared.clone(), synced.clone());
         let watch = AbortOnDropHandle::new(tokio::spawn(follow));
         synced.cancelled().await;
         Self { shared, _watch: watch }
@@ -73,6 +82,11 @@ impl<V: View> Cache<V> {
         let mut shared = self.shared.lock();
         shared.subscribers.push(sender);
         (shared.views.values().cloned().collect(), receiver)
+    }
+
+    /// Sends every change from now on to a channel that other caches may share.
+    pub fn notify(&self, sender: UnboundedSender<Delta<V>>) {
+        self.shared.lock().subscribers.push(sender);
     }
 
     /// Every change from now on, after one addition for each present object.
@@ -115,6 +129,7 @@ impl<V: View> Shared<V> {
 async fn follow<V: View>(
     api: Api<Slim<V>>,
     config: watcher::Config,
+    read: impl Fn(Slim<V>) -> Option<V>,
     shared: Arc<Mutex<Shared<V>>>,
     synced: CancellationToken,
 ) {
@@ -132,7 +147,7 @@ async fn follow<V: View>(
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
                 let key = key(&object);
                 unlisted.remove(&key);
-                shared.set(key, V::of(object));
+                shared.set(key, read(object));
                 failures.forget(&());
             }
             Ok(Event::Delete(object)) => shared.set(key(&object), None),

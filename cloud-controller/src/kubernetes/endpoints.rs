@@ -1,74 +1,43 @@
-//! The ready endpoints of our Services. Only the EndpointSlices with their names are watched.
+//! The endpoints of our Services. Only the EndpointSlices with their names are watched.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{ErrorKind, Result, TrafficPolicy, Uid};
+use cloud_api::{
+    Endpoint, EndpointState, Error, ErrorKind, LoadBalancers, Membership, Result, Service,
+    TrafficPolicy, Uid,
+};
 use cloud_controller_core::services::Endpoints;
-use k8s_openapi::api::discovery::v1::{EndpointConditions, EndpointSlice};
+use futures::future::join_all;
 use kube::api::ListParams;
 use kube::runtime::watcher;
 use kube::{Api, Client};
 use parking_lot::Mutex;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::slim::{Slim, View};
+use super::gates::{Gates, PodView};
+use super::slices::{Entry, SERVICE_LABEL, SliceView};
+use super::slim::Slim;
 use super::{Cache, Delta, ServiceView, explain};
 use crate::failures::Failures;
 use crate::queue::wake_at;
 
-const SERVICE_LABEL: &str = "kubernetes.io/service-name";
 /// For how long changes are gathered. A new Service restarts the watch.
 const GATHER: Duration = Duration::from_millis(200);
 const AFTER_AN_ERROR: Duration = Duration::from_secs(5);
 /// The roles of Go's manifests for AWS do not allow this watch.
 const AFTER_A_REFUSAL: Duration = Duration::from_secs(300);
 
-#[derive(Clone, Debug, PartialEq)]
-struct SliceView {
-    uid: String,
-    /// The namespace and the name of its Service.
-    service: (String, String),
-    /// The Nodes of its ready endpoints. One outside of the cluster has none.
-    ready: BTreeSet<Option<String>>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Endpoint {
-    conditions: EndpointConditions,
-    node_name: Option<String>,
-}
-
-impl View for SliceView {
-    type Object = EndpointSlice;
-    type Spec = Option<Vec<Endpoint>>;
-    type Status = IgnoredAny;
-
-    fn of(Slim { metadata, spec, .. }: Slim<Self>) -> Option<Self> {
-        let ready = spec.into_iter().flatten().filter(|it| it.conditions.ready != Some(false));
-        Some(Self {
-            uid: metadata.uid?,
-            service: (metadata.namespace?, metadata.labels?.remove(SERVICE_LABEL)?),
-            ready: ready.map(|endpoint| endpoint.node_name).collect(),
-        })
-    }
-
-    fn uid(&self) -> &str {
-        &self.uid
-    }
-}
-
 type Known = Arc<Mutex<HashMap<Uid, Arc<Endpoints>>>>;
 
 /// The watch ends when this is dropped.
 pub(crate) struct EndpointCache {
     known: Known,
+    /// `None` if the cloud has no readiness gates.
+    pub gates: Option<Arc<Gates>>,
     _watch: AbortOnDropHandle<()>,
 }
 
@@ -77,22 +46,30 @@ impl EndpointCache {
     pub async fn start(
         client: Client,
         services: Arc<Cache<ServiceView>>,
+        balancers: Option<Arc<dyn LoadBalancers>>,
     ) -> (Self, UnboundedReceiver<Uid>) {
         let (changed, changes) = mpsc::unbounded_channel();
         let (_, service_changes) = services.list_and_subscribe();
         let known = Known::default();
+        let (pod_changed, pod_changes) = mpsc::unbounded_channel();
+        let prefix = balancers.as_ref().and_then(|it| it.other_controller()?.readiness_gate_prefix);
+        let gates = prefix.map(|prefix| Arc::new(Gates::new(client.clone(), prefix, pod_changed)));
         let mut follower = Follower {
             client,
             services,
+            balancers,
+            gates: gates.clone(),
             known: known.clone(),
             changed,
             watch: None,
             retry_at: None,
+            pods_retry_at: None,
             failures: Failures::default(),
         };
         follower.update().await;
-        let watch = AbortOnDropHandle::new(tokio::spawn(follower.run(service_changes)));
-        (Self { known, _watch: watch }, changes)
+        let watch =
+            AbortOnDropHandle::new(tokio::spawn(follower.run(service_changes, pod_changes)));
+        (Self { known, gates, _watch: watch }, changes)
     }
 
     /// `None` if they have not been read, or may not be.
@@ -110,24 +87,33 @@ struct Watch {
 struct Follower {
     client: Client,
     services: Arc<Cache<ServiceView>>,
+    balancers: Option<Arc<dyn LoadBalancers>>,
+    gates: Option<Arc<Gates>>,
     known: Known,
     changed: UnboundedSender<Uid>,
     watch: Option<Watch>,
     retry_at: Option<Instant>,
-    failures: Failures<()>,
+    pods_retry_at: Option<Instant>,
+    failures: Failures<&'static str>,
 }
 
 impl Follower {
-    async fn run(mut self, mut services: UnboundedReceiver<Delta<ServiceView>>) {
+    async fn run(
+        mut self,
+        mut services: UnboundedReceiver<Delta<ServiceView>>,
+        mut pods: UnboundedReceiver<Delta<PodView>>,
+    ) {
         loop {
             let slices = async { self.watch.as_mut()?.changes.recv().await };
             tokio::select! {
                 Some(_) = services.recv() => {}
                 Some(_) = slices => {}
+                Some(_) = pods.recv() => {}
                 () = wake_at(self.retry_at) => {}
+                () = wake_at(self.pods_retry_at) => {}
             }
             sleep(GATHER).await;
-            while services.try_recv().is_ok() {}
+            while services.try_recv().is_ok() || pods.try_recv().is_ok() {}
             while self.watch.as_mut().is_some_and(|watch| watch.changes.try_recv().is_ok()) {}
             self.update().await;
         }
@@ -137,6 +123,7 @@ impl Follower {
         let services = self.services.list();
         let names: BTreeSet<_> = services.iter().map(|view| view.service.name.clone()).collect();
         self.retry_at.take_if(|at| *at <= Instant::now());
+        self.pods_retry_at.take_if(|at| *at <= Instant::now());
         let is_covered = self.watch.as_ref().is_some_and(|watch| watch.names.is_superset(&names));
         if names.is_empty() {
             self.watch = None;
@@ -144,14 +131,53 @@ impl Follower {
             match self.start_watch(names).await {
                 Ok(watch) => self.watch = Some(watch),
                 Err(error) => {
-                    let is_refused = error.kind() == ErrorKind::Denied;
-                    let delay = if is_refused { AFTER_A_REFUSAL } else { AFTER_AN_ERROR };
-                    self.retry_at = Some(Instant::now() + delay);
-                    self.failures.note((), "listing endpointslices, which drains rely on", &error);
+                    let subject = "listing endpointslices, which drains rely on";
+                    self.retry_at = Some(self.failed(subject, &error));
                 }
             }
         }
+        let slices: Vec<_> = self.watch.iter().flat_map(|watch| watch.slices.list()).collect();
+        let mut entries = BTreeMap::<_, Vec<_>>::new();
+        for slice in &slices {
+            entries.entry((&slice.service.0, &slice.service.1)).or_default().extend(&slice.entries);
+        }
+        let is_watched = |name| self.watch.as_ref().is_some_and(|watch| watch.names.contains(name));
+        let services = services.iter().map(|view| &*view.service).filter(|it| is_watched(&it.name));
+        let services: Vec<_> = services
+            .map(|it| (it, entries.remove(&(&it.namespace, &it.name)).unwrap_or_default()))
+            .collect();
+        self.watch_pods(&services).await;
         self.publish(&services);
+    }
+
+    /// Logs the failure, and says when to try again.
+    fn failed(&mut self, subject: &'static str, error: &Error) -> Instant {
+        let is_refused = error.kind() == ErrorKind::Denied;
+        let delay = if is_refused { AFTER_A_REFUSAL } else { AFTER_AN_ERROR };
+        self.failures.note(subject, subject, error);
+        Instant::now() + delay
+    }
+
+    fn membership(&self, service: &Service) -> Membership {
+        self.balancers.as_ref().map_or(Membership::Nodes, |it| it.membership(service))
+    }
+
+    /// Only a Pod that is not ready can be waiting for a readiness gate.
+    async fn watch_pods(&mut self, services: &[(&Service, Vec<&Entry>)]) {
+        let Some(gates) = self.gates.clone() else { return };
+        let direct = services.iter().filter(|(it, _)| self.membership(it) == Membership::Endpoints);
+        gates.retain(&direct.clone().map(|(service, _)| *service).collect::<Vec<_>>());
+        let is_starting =
+            |it: &&Entry| !it.is_serving && it.endpoint.state != EndpointState::Terminating;
+        let due = direct.filter(|(_, entries)| entries.iter().any(is_starting));
+        let watches: Vec<_> = due.map(|(service, _)| gates.watch(service)).collect();
+        if self.pods_retry_at.is_some() {
+            return;
+        }
+        if let Some(error) = join_all(watches).await.into_iter().find_map(Result::err) {
+            self.pods_retry_at =
+                Some(self.failed("listing Pods for their readiness gates", &error));
+        }
     }
 
     async fn start_watch(&self, names: BTreeSet<String>) -> Result<Watch> {
@@ -167,22 +193,17 @@ impl Follower {
         Ok(Watch { names, slices, changes })
     }
 
-    fn publish(&self, services: &[Arc<ServiceView>]) {
-        let slices = self.watch.iter().flat_map(|watch| watch.slices.list()).collect::<Vec<_>>();
-        let mut ready = BTreeMap::<_, BTreeSet<_>>::new();
-        for slice in &slices {
-            ready.entry((&slice.service.0, &slice.service.1)).or_default().extend(&slice.ready);
-        }
+    fn publish(&self, services: &[(&Service, Vec<&Entry>)]) {
         let mut known = self.known.lock();
         let mut old = std::mem::take(&mut *known);
-        for service in services.iter().map(|view| &view.service) {
-            if self.watch.as_ref().is_none_or(|watch| !watch.names.contains(&service.name)) {
-                continue;
-            }
-            let ready = ready.remove(&(&service.namespace, &service.name)).unwrap_or_default();
-            let mut endpoints = Endpoints { any: !ready.is_empty(), nodes: BTreeSet::new() };
+        for (service, entries) in services {
+            let ready = || entries.iter().filter(|entry| entry.is_ready);
+            let mut endpoints = Endpoints { any: ready().next().is_some(), ..Endpoints::default() };
             if service.traffic_policy != TrafficPolicy::Cluster {
-                endpoints.nodes = ready.into_iter().flatten().cloned().collect();
+                endpoints.nodes = ready().filter_map(|it| it.endpoint.node.clone()).collect();
+            }
+            if self.membership(service) != Membership::Nodes {
+                endpoints.all = Some(self.with_gates(service, entries));
             }
             if old.remove(&service.uid).is_none_or(|old| *old != endpoints) {
                 // The operator's commands do not listen.
@@ -190,5 +211,19 @@ impl Follower {
             }
             known.insert(service.uid.clone(), Arc::new(endpoints));
         }
+    }
+
+    /// An endpoint may be in two slices for a moment.
+    fn with_gates(&self, service: &Service, entries: &[&Entry]) -> Arc<[Endpoint]> {
+        let gated = self.gates.as_ref().map(|it| it.gated(&service.uid)).unwrap_or_default();
+        let endpoint = |entry: &&Entry| {
+            let mut endpoint = entry.endpoint.clone();
+            let is_gated = endpoint.pod.as_ref().is_some_and(|name| gated.contains(name));
+            if is_gated && endpoint.state == EndpointState::NotReady {
+                endpoint.state = EndpointState::Gated;
+            }
+            endpoint
+        };
+        entries.iter().map(endpoint).collect::<BTreeSet<_>>().into_iter().collect()
     }
 }

@@ -1,27 +1,33 @@
-//! What we keep of a Service, and how we write to one.
+//! What we keep of a Service, and which Services concern us.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cloud_api::{
-    Affinity, Ingress, IpFamily, Port, Protocol, Result, Service, TrafficPolicy, Uid, Want,
+    Affinity, Ingress, IpFamily, Labels, OtherController, Port, Protocol, Result, Service,
+    TrafficPolicy, Uid, Want,
 };
 use cloud_controller_core::services::ServiceView;
 use k8s_openapi::api::core::v1::{
     self as core, LoadBalancerIngress, LoadBalancerStatus, ServicePort, ServiceSpec,
 };
-use kube::api::{Patch, PatchParams};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::api::ListParams;
 use kube::{Api, Client};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
 use super::slim::{Slim, View};
-use super::{condition, explain};
+use super::{Cache, condition, explain};
 use crate::cli::boolean;
 
-const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
-const READY: &str = "cloud-controller/LoadBalancerReady";
-const HEALTHY: &str = "cloud-controller/BackendsHealthy";
+pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup";
+pub(super) const READY: &str = "cloud-controller/LoadBalancerReady";
+pub(super) const HEALTHY: &str = "cloud-controller/BackendsHealthy";
 const PAUSED: &str = "cloud-controller/paused";
+/// Ours to write: the readiness gates that the Service's new Pods get, with commas between them.
+pub(super) const READINESS_GATES: &str = "cloud-controller/readiness-gates";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -36,46 +42,85 @@ impl View for ServiceView {
     type Spec = ServiceSpec;
     type Status = Status;
 
-    fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
-        let has_finalizer = metadata.finalizers.iter().flatten().any(|name| name == FINALIZER);
-        let conditions = status.conditions.unwrap_or_default();
-        let condition = condition::find(&conditions, READY);
-        let classed = spec.load_balancer_class.is_some();
-        let is_ours = !classed && spec.type_.as_deref() == Some("LoadBalancer");
-        let want = if is_ours && metadata.deletion_timestamp.is_none() {
-            Want::Present
-        } else if has_finalizer && (!classed || condition.is_some()) {
-            // Other controllers use the same finalizer. A Service with a class was ours before
-            // only if it still has our condition.
-            Want::Absent
-        } else {
-            return None;
-        };
-
-        let uid = Uid::new(&metadata.uid?);
-        let mut service = Service::new(uid, metadata.namespace?, metadata.name?);
-        service.want = want;
-        service.annotations = metadata.annotations.unwrap_or_default();
-        service.annotations.remove(LAST_APPLIED);
-        service.labels = metadata.labels.into_iter().flatten().collect();
-        let addresses = status.load_balancer.and_then(|balancer| balancer.ingress);
-        service.ingress = addresses.into_iter().flatten().filter_map(ingress).collect();
-        copy_spec(spec, &mut service);
-        // Whoever mistypes the value in an emergency still wants us to stop.
-        let pause = service.annotations.get(PAUSED).map_or("", |value| value.trim());
-        service.paused = !pause.is_empty() && boolean(pause) != Some(false);
-        Some(Self {
-            service: Arc::new(service),
-            has_finalizer,
-            is_ours,
-            condition,
-            health: condition::find(&conditions, HEALTHY),
-        })
+    fn of(object: Slim<Self>) -> Option<Self> {
+        read(object, None, |_| {})
     }
 
     fn uid(&self) -> &str {
         self.service.uid.as_str()
     }
+}
+
+/// Watches the Services that concern us. Also gives those that have no address and wait for the
+/// other controller, each time that they are seen.
+pub(crate) async fn watch_services(
+    client: Client,
+    other: Option<OtherController>,
+) -> (Cache<ServiceView>, UnboundedReceiver<Service>) {
+    let (sender, waiting) = mpsc::unbounded_channel();
+    // The operator's commands do not listen.
+    let read = move |object| read(object, other, |service| drop(sender.send(service.clone())));
+    (Cache::start_reading(client, Default::default(), read).await, waiting)
+}
+
+fn read(
+    Slim { metadata, spec, status }: Slim<ServiceView>,
+    other: Option<OtherController>,
+    waits: impl FnOnce(&Service),
+) -> Option<ServiceView> {
+    let finalizers = metadata.finalizers.unwrap_or_default();
+    let is_balancer = spec.type_.as_deref() == Some("LoadBalancer");
+    let is_deleted = metadata.deletion_timestamp.is_some();
+    let conditions = status.conditions.unwrap_or_default();
+    let condition = condition::find(&conditions, READY);
+
+    let mut service = Service::new(Uid::new(&metadata.uid?), metadata.namespace?, metadata.name?);
+    service.annotations = metadata.annotations.unwrap_or_default();
+    service.annotations.remove(LAST_APPLIED);
+    let gates = service.annotations.remove(READINESS_GATES).unwrap_or_default();
+    service.labels = metadata.labels.into_iter().flatten().collect();
+    let addresses = status.load_balancer.and_then(|balancer| balancer.ingress);
+    service.ingress = addresses.into_iter().flatten().filter_map(ingress).collect();
+    copy_spec(spec, &mut service);
+    // Whoever mistypes the value in an emergency still wants us to stop.
+    let pause = service.annotations.get(PAUSED).map_or("", |value| value.trim());
+    service.paused = !pause.is_empty() && boolean(pause) != Some(false);
+
+    let selects_other = other.is_some_and(|other| other.is_selected_by(&service));
+    let replaced = other.filter(|other| other.is_replaced);
+    if is_balancer && selects_other && replaced.is_none() && service.ingress.is_empty() {
+        waits(&service);
+    }
+    let has = |finalizer: &str| finalizers.iter().any(|name| name == finalizer);
+    let has_class = service.class.is_some();
+    let is_ours = is_balancer && (!has_class || (selects_other && replaced.is_some()));
+    // Other controllers use the usual finalizer too, and the one that we replace also serves other
+    // classes and types. Such a Service was ours before only if it still has our condition.
+    let has_usual = has(FINALIZER) && (!has_class || condition.is_some());
+    let has_replaced = replaced.is_some_and(|other| has(other.finalizer))
+        && (condition.is_some() || if selects_other { is_deleted } else { !has_class });
+    let has_finalizer = if is_ours && !is_deleted {
+        has(finalizer(&service, other))
+    } else if has_usual || has_replaced {
+        service.want = Want::Absent;
+        true
+    } else {
+        return None;
+    };
+    Some(ServiceView {
+        has_finalizer,
+        is_ours,
+        condition,
+        health: condition::find(&conditions, HEALTHY),
+        readiness_gates: gates.split_terminator(',').map(str::to_owned).collect(),
+        ..ServiceView::new(Arc::new(service))
+    })
+}
+
+/// The finalizer that the Service should have.
+pub(super) fn finalizer(service: &Service, other: Option<OtherController>) -> &'static str {
+    let replaced = other.filter(|other| other.is_replaced && other.is_selected_by(service));
+    replaced.map_or(FINALIZER, |other| other.finalizer)
 }
 
 fn copy_spec(spec: ServiceSpec, service: &mut Service) {
@@ -88,6 +133,8 @@ fn copy_spec(spec: ServiceSpec, service: &mut Service) {
     {
         service.traffic_policy = TrafficPolicy::Local { health_check_port };
     }
+    service.selector = spec.selector.into_iter().flatten().collect();
+    service.class = spec.load_balancer_class;
     service.source_ranges = spec.load_balancer_source_ranges.unwrap_or_default();
     service.load_balancer_ip = spec.load_balancer_ip.filter(|ip| !ip.is_empty());
     if let Some(families) = spec.ip_families.filter(|families| !families.is_empty()) {
@@ -109,6 +156,11 @@ fn port(entry: ServicePort) -> Option<Port> {
     let mut port =
         Port::new(protocol, port_number(entry.port)?, entry.node_port.and_then(port_number));
     port.name = entry.name.unwrap_or_default();
+    port.target_port = match entry.target_port {
+        Some(IntOrString::String(_)) => None,
+        Some(IntOrString::Int(number)) => port_number(number).or(port.target_port),
+        None => port.target_port,
+    };
     port.app_protocol = entry.app_protocol;
     Some(port)
 }
@@ -119,86 +171,27 @@ fn ingress(entry: LoadBalancerIngress) -> Option<Ingress> {
 }
 
 /// Reads a Service from JSON; `None` if it does not concern us.
-pub(crate) fn parse_service(object: Value) -> serde_json::Result<Option<ServiceView>> {
-    serde_json::from_value(object).map(ServiceView::of)
+pub(crate) fn parse_service(
+    object: Value,
+    other: Option<OtherController>,
+) -> serde_json::Result<Option<ServiceView>> {
+    serde_json::from_value(object).map(|object| read(object, other, |_| {}))
 }
 
-/// Writes only to `services/status`, which is all that Go's `service-controller` role may patch.
-/// Every write names the Service's UID, so that none can hit a replacement of the same name.
-pub(crate) struct ServiceWriter(Client);
-
-impl ServiceWriter {
-    pub fn new(client: Client) -> Self {
-        Self(client)
-    }
-
-    /// Adds the finalizer.
-    pub async fn claim(&self, view: &ServiceView) -> Result<()> {
-        let patch = json!({"metadata": {"finalizers": [FINALIZER]}});
-        self.patch(view, patch).await.map_err(|e| explain(e).context("adding the finalizer"))
-    }
-
-    /// Makes the status of `old` that of `new`, if they differ.
-    pub async fn update(&self, old: &ServiceView, new: &ServiceView) -> Result<()> {
-        let mut status = json!({});
-        if old.service.ingress != new.service.ingress {
-            let entry = |ingress: &Ingress| match ingress {
-                Ingress::Ip(ip) => json!({"ip": ip}),
-                name => json!({"hostname": name.to_string()}),
-            };
-            let entries: Vec<_> = new.service.ingress.iter().map(entry).collect();
-            status["loadBalancer"]["ingress"] = json!(entries);
-        }
-        let conditions = condition_patches(old, Some(new));
-        if !conditions.is_empty() {
-            status["conditions"] = json!(conditions);
-        }
-        if status == json!({}) {
-            return Ok(());
-        }
-        let written = self.patch(new, json!({"status": status})).await;
-        written.map_err(|error| explain(error).context("writing the status"))
-    }
-
-    /// Removes the finalizer and our conditions, and if asked the addresses. A Service that is
-    /// gone or replaced already is a success.
-    pub async fn release(&self, view: &ServiceView, clear_addresses: bool) -> Result<()> {
-        let mut patch = json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}});
-        let conditions = condition_patches(view, None);
-        if !conditions.is_empty() {
-            patch["status"]["conditions"] = json!(conditions);
-        }
-        if clear_addresses {
-            patch["status"]["loadBalancer"]["ingress"] = Value::Null;
-        }
-        match self.patch(view, patch).await {
-            Err(kube::Error::Api(status)) if status.is_not_found() || is_other_uid(&status) => {
-                Ok(())
-            }
-            result => result.map_err(|error| explain(error).context("removing the finalizer")),
-        }
-    }
-
-    async fn patch(&self, view: &ServiceView, mut patch: Value) -> kube::Result<()> {
-        let Service { namespace, name, uid, .. } = &*view.service;
-        patch["metadata"]["uid"] = json!(uid.as_str());
-        let api = Api::<Slim<ServiceView>>::namespaced(self.0.clone(), namespace);
-        api.patch_status(name, &PatchParams::default(), &Patch::Strategic(patch)).await.map(drop)
-    }
-}
-
-fn is_other_uid(status: &kube::core::Status) -> bool {
-    let mut causes = status.details.iter().flat_map(|details| &details.causes);
-    status.is_invalid() && causes.any(|cause| cause.field == "metadata.uid")
-}
-
-/// Without `new`, they remove our conditions.
-fn condition_patches(old: &ServiceView, new: Option<&ServiceView>) -> Vec<Value> {
-    let ready = new.and_then(|new| new.condition.as_ref());
-    let healthy = new.and_then(|new| new.health.as_ref());
-    let second = condition::patch(HEALTHY, old.health.as_ref(), healthy);
-    // The list takes the order of the patch, and scripts read `conditions[0]`.
-    let keeps_its_place = || second.as_ref().and(ready).map(|_| json!({"type": READY}));
-    let first = condition::patch(READY, old.condition.as_ref(), ready).or_else(keeps_its_place);
-    first.into_iter().chain(second).collect()
+/// The readiness gates of the Services that select a Pod with these labels.
+pub(crate) async fn readiness_gates(
+    client: Client,
+    namespace: &str,
+    labels: &Labels,
+) -> Result<BTreeSet<String>> {
+    let api = Api::<Slim<ServiceView>>::namespaced(client, namespace);
+    let listed = api.list(&ListParams::default().fields("spec.type=LoadBalancer")).await;
+    let gates = |Slim { metadata, spec, .. }: Slim<ServiceView>| {
+        let selector = spec.selector.filter(|it| !it.is_empty())?;
+        let selects = selector.iter().all(|(key, value)| labels.get(key) == Some(value));
+        let gates = metadata.annotations?.remove(READINESS_GATES)?;
+        (selects && metadata.deletion_timestamp.is_none()).then_some(gates)
+    };
+    let lists: Vec<_> = listed.map_err(explain)?.into_iter().filter_map(gates).collect();
+    Ok(lists.iter().flat_map(|list| list.split_terminator(',')).map(str::to_owned).collect())
 }

@@ -32,7 +32,8 @@ pub(crate) struct Slim<V: View> {
     /// An EndpointSlice has its `endpoints` in place of a spec.
     #[serde(default, alias = "endpoints")]
     pub spec: V::Spec,
-    #[serde(default)]
+    /// And its `ports` in place of a status.
+    #[serde(default, alias = "ports")]
     pub status: V::Status,
 }
 

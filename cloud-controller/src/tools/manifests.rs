@@ -4,7 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use cloud_api::{Service, TrafficPolicy, Want};
+use cloud_api::{OtherController, Service, TrafficPolicy, Want};
 use serde_json::{Value, json};
 
 use crate::kubernetes::{ServiceView, parse_service};
@@ -17,6 +17,7 @@ const FIRST_NODE_PORT: u16 = 30000;
 pub(super) fn read(
     paths: &[String],
     present: &[Arc<ServiceView>],
+    other: Option<OtherController>,
 ) -> Result<Vec<Arc<ServiceView>>> {
     let taken = |port: &u16| {
         present.iter().flat_map(|view| &view.service.ports).any(|p| p.node_port == Some(*port))
@@ -34,7 +35,7 @@ pub(super) fn read(
         ensure!(!services.is_empty(), "{path} holds no Service");
         for service in services {
             let name = service["metadata"]["name"].clone();
-            let view = complete(service, present, &mut free_ports);
+            let view = complete(service, present, other, &mut free_ports);
             views.extend(view.with_context(|| format!("{path}: Service {name}"))?.map(Arc::new));
         }
     }
@@ -56,6 +57,7 @@ fn documents(path: &str) -> Result<Vec<Value>> {
 fn complete(
     mut object: Value,
     present: &[Arc<ServiceView>],
+    other: Option<OtherController>,
     free_ports: &mut impl Iterator<Item = u16>,
 ) -> Result<Option<ServiceView>> {
     ensure!(
@@ -73,7 +75,10 @@ fn complete(
     let (has_families, allocates) =
         (spec["ipFamilies"].is_array(), spec["allocateLoadBalancerNodePorts"] != false);
     let is_dual = spec["ipFamilyPolicy"] == "RequireDualStack";
-    object["metadata"] = json!({"name": metadata["name"], "namespace": namespace, "uid": uid, "annotations": metadata["annotations"]});
+    object["metadata"] = json!({
+        "name": metadata["name"], "namespace": namespace, "uid": uid,
+        "labels": metadata["labels"], "annotations": metadata["annotations"],
+    });
     object["status"] = json!({});
     if object["spec"]["healthCheckNodePort"].is_null() {
         object["spec"]["healthCheckNodePort"] =
@@ -83,7 +88,7 @@ fn complete(
             });
     }
 
-    let Some(mut view) = parse_service(object)? else {
+    let Some(mut view) = parse_service(object, other)? else {
         // It is no load balancer of ours any more.
         return Ok(old.cloned().map(|mut old| {
             Arc::make_mut(&mut old.service).want = Want::Absent;

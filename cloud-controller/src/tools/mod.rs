@@ -15,7 +15,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use cloud_api::{CloudProvider, Cluster, Fence, ProviderFactory, Survey, Want};
+use cloud_api::{
+    CloudProvider, Cluster, Fence, OtherController, ProviderFactory, Survey, Uid, Want,
+};
 use cloud_controller_core::services::backends::{self, Backends, Nodes};
 use cloud_controller_core::services::drain::Drain;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
@@ -23,7 +25,9 @@ use kube::Api;
 
 use crate::cli::ManagerFlags;
 use crate::cloud_config::{self, Source};
-use crate::kubernetes::{Cache, Connector, EndpointCache, NodeView, ServiceView, explain};
+use crate::kubernetes::{
+    Cache, Connector, EndpointCache, NodeView, ServiceView, explain, watch_services,
+};
 use crate::manager::Options;
 use crate::metrics::Registry;
 
@@ -64,12 +68,15 @@ impl<'a> Reader<'a> {
             .await
             .map_err(explain)?;
         let caches = async {
-            let (nodes, services) = tokio::join!(
+            let balancers = provider.load_balancers();
+            let other = balancers.as_ref().and_then(|it| it.other_controller());
+            let (nodes, (services, _)) = tokio::join!(
                 Cache::start(client.clone(), None),
-                Cache::start(client.clone(), None)
+                watch_services(client.clone(), other)
             );
             let services = Arc::new(services);
-            let (endpoints, _) = EndpointCache::start(client.clone(), services.clone()).await;
+            let (endpoints, _) =
+                EndpointCache::start(client.clone(), services.clone(), balancers).await;
             (nodes, services, endpoints)
         };
         let (nodes, services, endpoints) = tokio::time::timeout(LIST_DEADLINE, caches)
@@ -77,6 +84,10 @@ impl<'a> Reader<'a> {
             .context("listing Nodes and Services")?;
         let reviews = connector.client();
         Ok(Self { flags, options, provider, reviews, client, nodes, services, endpoints })
+    }
+
+    fn other_controller(&self) -> Option<OtherController> {
+        self.provider.load_balancers()?.other_controller()
     }
 
     fn node_states(&self) -> Nodes {
@@ -96,18 +107,14 @@ impl<'a> Reader<'a> {
             for (uid, service) in cluster.services.iter().filter(|(_, it)| it.want == Want::Present)
             {
                 let endpoints = self.endpoints.get(uid);
-                let backends = Backends {
-                    service,
-                    nodes: &nodes,
-                    filter: balancers.node_filter(service),
-                    endpoints: endpoints.as_deref(),
-                    results: None,
-                };
+                let backends = Backends::new(service, &nodes, &*balancers, endpoints.as_deref());
                 let mut drain = Drain::resume(service, &nodes);
                 drain.decide(&backends, true);
                 last_serving.insert(uid.clone(), drain.kept);
             }
         }
+        let all = |uid: &Uid| Some((uid.clone(), self.endpoints.get(uid)?.all.clone()?));
+        cluster.endpoints = cluster.services.keys().filter_map(all).collect();
         backends::set_nodes(&mut cluster, &nodes, last_serving);
         cluster
     }
@@ -118,6 +125,15 @@ impl<'a> Reader<'a> {
             .cluster_cidrs
             .extend(self.options.routes.iter().flat_map(|routes| &routes.cluster_cidrs));
         survey
+    }
+
+    /// The names of the Services of every type and class.
+    async fn all_services(&self) -> cloud_api::Result<BTreeSet<String>> {
+        let api = Api::<k8s_openapi::api::core::v1::Service>::all(self.client.clone());
+        let all = api.list_metadata(&Default::default()).await.map_err(explain)?.into_iter();
+        Ok(all
+            .filter_map(|it| Some(format!("{}/{}", it.metadata.namespace?, it.metadata.name?)))
+            .collect())
     }
 
     /// The ids of all PersistentVolumes, those of the in-tree plugins included.

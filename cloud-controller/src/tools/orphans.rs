@@ -33,6 +33,7 @@ pub(crate) async fn run(flags: &ToolFlags, factory: &dyn ProviderFactory) -> Res
     }
     let look = async || {
         let mut survey = reader.survey();
+        survey.all_services = Some(reader.all_services().await?);
         survey.volumes = reader
             .volumes()
             .await
@@ -40,7 +41,7 @@ pub(crate) async fn run(flags: &ToolFlags, factory: &dyn ProviderFactory) -> Res
             .ok();
         inspector.orphans(&survey).await.map_err(|error| match error.kind() {
             cloud_api::ErrorKind::Invalid => anyhow::anyhow!("{error}: {MISMATCH}"),
-            _ => error.into(),
+            _ => anyhow::Error::from(error),
         })
     };
     // What is being made during one look has its Service or Node by the next.

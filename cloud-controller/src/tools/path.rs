@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use cloud_api::Severity::{Problem, Unchecked, Warning};
 use cloud_api::{
-    Action, Finding, HealthCheck, LoadBalancers, Part, Report, Result, Service, TargetState,
-    TrafficPolicy, Want,
+    Action, Finding, HealthCheck, LoadBalancers, Membership, Part, Report, Result, Service,
+    TargetState, TrafficPolicy, Want,
 };
 use cloud_controller_core::services::backends::{Backends, Nodes, Results, Tally};
-use cloud_controller_core::services::{Endpoints, REPAIR};
+use cloud_controller_core::services::{Endpoints, HAND_OVER, REPAIR};
 use cloud_controller_core::text::abridge;
 
 use crate::kubernetes::ServiceView;
@@ -39,18 +39,20 @@ fn broken(step: &str, message: impl ToString, remedy: impl ToString) -> Step {
     Err(Finding::new(Problem, step, abridge(message.to_string()), remedy.to_string()))
 }
 
+/// The state and the reason of each target.
+fn results(check: &HealthCheck) -> impl Iterator<Item = (TargetState, &str)> {
+    let nodes = check.targets.iter().map(|it| (it.state, it.reason.as_str()));
+    nodes.chain(check.endpoints.iter().map(|it| (it.state, it.reason.as_str())))
+}
+
 impl Evidence<'_> {
     /// A finding for each step, up to the first that is broken, and the Service's warnings.
     pub fn walk(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
         let results = Results::of(self.health_checks());
-        let backends = Backends {
-            service: self.service(),
-            nodes: self.nodes,
-            filter: self.balancers.node_filter(self.service()),
-            endpoints: self.endpoints.as_deref(),
-            results: Some(&results),
-        };
+        let mut backends =
+            Backends::new(self.service(), self.nodes, self.balancers, self.endpoints.as_deref());
+        backends.results = Some(&results);
         let tally = backends.tally(&self.kept);
         let steps = [
             self.controller(),
@@ -86,6 +88,11 @@ impl Evidence<'_> {
         self.checks.iter().flatten().flatten().next().map_or(&[], Vec::as_slice)
     }
 
+    /// Whether traffic goes straight to the Pods.
+    fn skips_nodes(&self) -> bool {
+        self.balancers.membership(self.service()) == Membership::Endpoints
+    }
+
     fn lacks_controller(&self) -> bool {
         self.lease.is_some_and(|lease| lease.severity == Problem)
     }
@@ -115,7 +122,10 @@ impl Evidence<'_> {
         }
         let warning = |message, remedy| Ok(Finding::new(Warning, CONTROLLER, message, remedy));
         let start = "start the controller, or read the logs of its Pods";
-        if self.service().paused {
+        let hold = self.view.condition.as_ref().filter(|condition| condition.reason == HAND_OVER);
+        if let Some(hold) = hold {
+            warning(hold.message.as_str(), "do as the message says once plan shows no harm")
+        } else if self.service().paused {
             warning("it is paused", "remove the annotation cloud-controller/paused")
         } else if self.lacks_controller() && self.service().ingress.is_empty() {
             broken(CONTROLLER, "it has no address, and no controller holds the Lease", start)
@@ -183,8 +193,9 @@ impl Evidence<'_> {
             if listed.is_empty() { "it is as the Service asks".into() } else { listed.join(", ") };
         let finding = self.unchanged(Part::Probe, "probe", &sound)?;
         let is_refused = |check: &&HealthCheck| {
-            let states = || check.targets.iter().map(|target| target.state);
-            self.service().ports.iter().any(|port| port.node_port == Some(check.port))
+            let states = || results(check).map(|(state, _)| state);
+            let mut ports = self.service().ports.iter();
+            (self.skips_nodes() || ports.any(|port| port.node_port == Some(check.port)))
                 && !check.path.is_empty()
                 && states().all(|state| state != TargetState::Healthy)
                 && states().any(|state| state >= TargetState::Failing)
@@ -192,9 +203,9 @@ impl Evidence<'_> {
         let Some(check) = checks.iter().find(is_refused).filter(|_| !tally.lacks_endpoints) else {
             return Ok(finding);
         };
-        let worst = check.targets.iter().max_by_key(|target| target.state);
-        let reason = worst.map(|target| target.reason.as_str()).unwrap_or_default();
-        let message = format!("{check} fails on every Node: {reason}");
+        let reason = results(check).max().map(|(_, reason)| reason).unwrap_or_default();
+        let targets = if self.skips_nodes() { "Pod" } else { "Node" };
+        let message = format!("{check} fails on every {targets}: {reason}");
         let remedy = format!(
             "set {} to a path that the Pods answer with 200, such as /healthz for ingress-nginx",
             check.path_annotation
@@ -203,7 +214,9 @@ impl Evidence<'_> {
     }
 
     fn members(&self) -> Step {
-        let finding = self.unchanged(Part::Members, "members", "they are as the Nodes are")?;
+        let source = if self.skips_nodes() { "endpoints" } else { "Nodes" };
+        let sound = format!("they are as the {source} are");
+        let finding = self.unchanged(Part::Members, "members", &sound)?;
         match self.report.and_then(|report| report.members.as_ref()?.missing.as_ref()) {
             Some(why) => {
                 broken("members", format!("there is none: {why}"), "do as the message says")
@@ -213,8 +226,8 @@ impl Evidence<'_> {
     }
 
     fn node_port(&self, tally: &Tally) -> Step {
-        const STEP: &str = "node port";
-        let unchecked = |message: &str, remedy| Ok(Finding::new(Unchecked, STEP, message, remedy));
+        let step = if self.skips_nodes() { "target port" } else { "node port" };
+        let unchecked = |message: &str, remedy| Ok(Finding::new(Unchecked, step, message, remedy));
         match &self.checks {
             Some(Err(error)) => {
                 let remedy =
@@ -223,18 +236,21 @@ impl Evidence<'_> {
             }
             _ if self.health_checks().is_empty() => return unchecked("no health check tells", ""),
             _ if tally.lacks_endpoints || tally.total() == 0 => {
-                return unchecked("no Node is expected to answer", "");
+                return unchecked("no target is expected to answer", "");
             }
             _ => {}
         }
         let condition = tally.condition();
         if condition.is_true() {
-            return Ok(Finding::ok(STEP, condition.message));
+            return Ok(Finding::ok(step, condition.message));
         }
         let remedy = match tally.failing.keys().next_back().map(|failure| failure.state) {
             None | Some(TargetState::Starting) => "wait for the first health checks to pass",
             Some(TargetState::Unused) => {
                 "start those machines, and check that the load balancer has a subnet in their zones"
+            }
+            _ if self.skips_nodes() => {
+                "check that the Pods listen on the target port, and that the VPC routes their addresses"
             }
             _ if self.endpoints.is_none() => {
                 "check the Service's Pods, and kube-proxy on those Nodes"
@@ -242,18 +258,18 @@ impl Evidence<'_> {
             _ => "check kube-proxy on those Nodes, and any firewall of your own in front of them",
         };
         if tally.serves() {
-            return Ok(Finding::new(Warning, STEP, condition.message, remedy));
+            return Ok(Finding::new(Warning, step, condition.message, remedy));
         }
-        broken(STEP, condition.message, remedy)
+        broken(step, condition.message, remedy)
     }
 
     fn endpoints(&self, tally: &Tally) -> Step {
         const STEP: &str = "endpoints";
-        let Some(endpoints) = &self.endpoints else {
+        if self.endpoints.is_none() {
             let remedy = "run this as a user who may list endpointslices";
             return Ok(Finding::new(Unchecked, STEP, "they could not be read", remedy));
-        };
-        if !endpoints.any {
+        }
+        if tally.lacks_endpoints {
             let remedy = "check that the Service's selector matches Pods, and that they are ready";
             return broken(STEP, "the Service has no ready endpoint", remedy);
         }

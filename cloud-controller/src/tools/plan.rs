@@ -262,8 +262,9 @@ pub(crate) async fn run(
 ) -> anyhow::Result<ExitCode> {
     logging::start(&flags.tool.manager.log);
     let reader = Reader::open(&flags.tool.manager, factory).await?;
-    let preview = (!flags.filename.is_empty())
-        .then(|| manifests::read(&flags.filename, &reader.services.list()));
+    let preview = (!flags.filename.is_empty()).then(|| {
+        manifests::read(&flags.filename, &reader.services.list(), reader.other_controller())
+    });
     let plan = reader.plan(preview.transpose()?).await;
     print(flags.tool.output, &plan.json(), &plan.text());
     Ok(match (plan.errors(), plan.changes().count()) {

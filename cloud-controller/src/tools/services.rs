@@ -44,13 +44,15 @@ pub(super) async fn all(reader: &Reader<'_>) -> Vec<Finding> {
     if reader.balancers().is_none() {
         return Vec::new();
     }
-    let mut paths = walk(reader, &reader.services.list()).await;
+    let views = reader.services.list();
+    let mut paths = walk(reader, &views).await;
+    let is_walked = |name: &String| views.iter().any(|view| view.service.to_string() == *name);
     let balanced = ListParams::default().fields("spec.type=LoadBalancer");
     let mut findings = Vec::new();
     match Api::<Service>::all(reader.client.clone()).list(&balanced).await {
         Ok(services) => paths.extend(services.iter().filter_map(|service| {
             let name = format!("{}/{}", service.namespace()?, service.name_any());
-            Some((name, vec![of_class(service)?]))
+            Some((name, vec![of_class(service)?])).filter(|(name, _)| !is_walked(name))
         })),
         Err(error) => findings.push(Finding::failure("Services", &explain(error))),
     }

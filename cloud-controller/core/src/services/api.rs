@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::sync::Arc;
 
-use cloud_api::{Node, Result, Service, Uid};
+use cloud_api::{Endpoint, HealthCheck, Node, Result, Service, Uid};
 
 use crate::text::abridge;
 
@@ -13,12 +13,31 @@ use crate::text::abridge;
 pub struct ServiceView {
     pub service: Arc<Service>,
     pub has_finalizer: bool,
-    /// Whether it is a `LoadBalancer` without a class, so that its addresses are ours to write.
+    /// Whether it is a `LoadBalancer` of no class or of one that we serve, so that its addresses are ours to write.
     pub is_ours: bool,
     /// `cloud-controller/LoadBalancerReady`.
     pub condition: Option<Condition>,
     /// `cloud-controller/BackendsHealthy`.
     pub health: Option<Condition>,
+    /// Why nothing may be written to the cloud for it yet: another controller still works on it.
+    pub hold: Option<String>,
+    /// The readiness gates that its new Pods get.
+    pub readiness_gates: BTreeSet<String>,
+}
+
+impl ServiceView {
+    /// A Service of ours that we have not written to.
+    pub fn new(service: Arc<Service>) -> Self {
+        Self {
+            service,
+            has_finalizer: false,
+            is_ours: true,
+            condition: None,
+            health: None,
+            hold: None,
+            readiness_gates: BTreeSet::new(),
+        }
+    }
 }
 
 /// One of our status conditions.
@@ -68,12 +87,15 @@ pub enum Mark {
     Other,
 }
 
-/// The ready endpoints of a Service.
+/// The endpoints of a Service.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Endpoints {
+    /// Whether one is ready.
     pub any: bool,
     /// The Nodes that have one. Kept only for `externalTrafficPolicy: Local`.
     pub nodes: BTreeSet<String>,
+    /// Each of them, ready or not. Kept only if the load balancer's members follow them.
+    pub all: Option<Arc<[Endpoint]>>,
 }
 
 /// A write to the API server.
@@ -108,6 +130,15 @@ pub trait ClusterApi: Send + Sync + 'static {
 
     /// Writes to the Service that was last seen as `view`.
     fn write(&self, view: &ServiceView, write: &Write) -> impl Future<Output = Result<()>> + Send;
+
+    /// Passes the results of the health checks on to the readiness gates of the Service's Pods.
+    fn set_gates(
+        &self,
+        _view: &ServiceView,
+        _checks: &[HealthCheck],
+    ) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 
     /// Sends an event about the Service, as a best effort.
     fn event(&self, service: &Service, kind: EventType, reason: &'static str, message: String);

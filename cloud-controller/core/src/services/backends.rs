@@ -1,16 +1,20 @@
-//! Which Nodes serve one Service: by what Kubernetes knows, and by the cloud's health checks.
+//! Which Nodes or Pods serve one Service: by what Kubernetes knows, and by the cloud's health checks.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use cloud_api::{Cluster, HealthCheck, Node, NodeFilter, Service, TargetState, TrafficPolicy, Uid};
+use cloud_api::{
+    Cluster, Endpoint, HealthCheck, LoadBalancers, Membership, Node, NodeFilter, Service,
+    TargetState, TrafficPolicy, Uid,
+};
 
 use super::{Condition, Endpoints, Mark, NodeState};
 
 /// Every Node, by name.
 pub type Nodes = BTreeMap<String, NodeState>;
 
-/// How a Node fails a health check.
+/// How a target fails a health check.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Failure {
     pub state: TargetState,
@@ -18,38 +22,54 @@ pub struct Failure {
     pub text: String,
 }
 
-/// The worst result of each Node in all health checks, sorted by name. `None` is healthy.
+/// `None` is healthy.
+type Outcome = Option<Arc<Failure>>;
+
+/// The worst result of each target in all health checks.
 #[derive(Debug, Default)]
-pub struct Results(Vec<(Arc<Node>, Option<Arc<Failure>>)>);
+pub struct Results {
+    /// Sorted by name.
+    nodes: Vec<(Arc<Node>, Outcome)>,
+    endpoints: BTreeMap<IpAddr, Outcome>,
+}
 
 impl Results {
     pub fn of(checks: &[HealthCheck]) -> Self {
-        let mut failures = BTreeMap::new();
-        let mut results = Vec::new();
-        for (index, check) in checks.iter().enumerate() {
+        let mut results = Self::default();
+        for check in checks {
+            let mut failures = BTreeMap::new();
+            let mut outcome = |state, reason: &str| {
+                (state != TargetState::Healthy).then(|| {
+                    let text = || format!("{check}: {}", reason.trim_end_matches('.'));
+                    let failure = || Arc::new(Failure { state, text: text() });
+                    failures.entry((state, reason.to_owned())).or_insert_with(failure).clone()
+                })
+            };
             for target in &check.targets {
-                let failure = (target.state != TargetState::Healthy).then(|| {
-                    let shared = failures.entry((index, target.state, &target.reason));
-                    let text = || format!("{check}: {}", target.reason.trim_end_matches('.'));
-                    let failure = || Arc::new(Failure { state: target.state, text: text() });
-                    shared.or_insert_with(failure).clone()
-                });
-                results.push((target.node.clone(), failure));
+                results.nodes.push((target.node.clone(), outcome(target.state, &target.reason)));
+            }
+            for target in &check.endpoints {
+                let worst = results.endpoints.entry(target.address).or_default();
+                *worst = worst.take().max(outcome(target.state, &target.reason));
             }
         }
-        results.sort_by(|a, b| a.0.name.cmp(&b.0.name).then_with(|| b.1.cmp(&a.1)));
-        results.dedup_by(|later, first| later.0.name == first.0.name);
-        Self(results)
+        results.nodes.sort_by(|a, b| a.0.name.cmp(&b.0.name).then_with(|| b.1.cmp(&a.1)));
+        results.nodes.dedup_by(|later, first| later.0.name == first.0.name);
+        results
     }
 
-    fn get(&self, name: &str) -> Option<&Option<Arc<Failure>>> {
-        let index = self.0.binary_search_by(|(node, _)| node.name.as_str().cmp(name)).ok()?;
-        Some(&self.0[index].1)
+    fn get(&self, name: &str) -> Option<&Outcome> {
+        let index = self.nodes.binary_search_by(|(node, _)| node.name.as_str().cmp(name)).ok()?;
+        Some(&self.nodes[index].1)
     }
 
     pub(super) fn retain(&mut self, keep: impl Fn(&str) -> bool) {
-        self.0.retain(|(node, _)| keep(&node.name));
-        self.0.shrink_to_fit();
+        self.nodes.retain(|(node, _)| keep(&node.name));
+        self.nodes.shrink_to_fit();
+    }
+
+    pub(super) fn retain_endpoints(&mut self, keep: impl Fn(IpAddr) -> bool) {
+        self.endpoints.retain(|address, _| keep(*address));
     }
 }
 
@@ -65,16 +85,35 @@ enum Rank {
 
 /// One Service among the Nodes.
 pub struct Backends<'a> {
-    pub service: &'a Service,
-    pub nodes: &'a Nodes,
-    pub filter: NodeFilter<'a>,
-    pub endpoints: Option<&'a Endpoints>,
+    service: &'a Service,
+    pub(super) nodes: &'a Nodes,
+    filter: NodeFilter<'a>,
+    /// Whether traffic goes straight to the Pods, so that no Node is a member.
+    skips_nodes: bool,
+    endpoints: Option<&'a Endpoints>,
     pub results: Option<&'a Results>,
 }
 
 impl<'a> Backends<'a> {
+    pub fn new(
+        service: &'a Service,
+        nodes: &'a Nodes,
+        cloud: &'a dyn LoadBalancers,
+        endpoints: Option<&'a Endpoints>,
+    ) -> Self {
+        let skips_nodes = cloud.membership(service) == Membership::Endpoints;
+        let filter = cloud.node_filter(service);
+        Self { service, nodes, filter, skips_nodes, endpoints, results: None }
+    }
+
     fn is_local(&self) -> bool {
-        self.service.traffic_policy != TrafficPolicy::Cluster
+        self.service.traffic_policy != TrafficPolicy::Cluster && !self.skips_nodes
+    }
+
+    /// The endpoints that should be members themselves.
+    pub(super) fn pods(&self) -> impl Iterator<Item = &'a Endpoint> + use<'a> {
+        let all = self.endpoints.and_then(|it| it.all.as_deref()).filter(|_| self.skips_nodes);
+        all.into_iter().flatten().filter(|endpoint| endpoint.is_target())
     }
 
     /// Whether only the health checks can tell which Nodes have a Pod.
@@ -87,6 +126,7 @@ impl<'a> Backends<'a> {
         let node = &state.node;
         let has_pod = || self.endpoints.is_none_or(|all| all.nodes.contains(&node.name));
         node.backend
+            && !self.skips_nodes
             && state.is_initialised
             && (!self.is_local() || has_pod())
             && (self.filter)(node)
@@ -135,11 +175,12 @@ impl<'a> Backends<'a> {
         may_have_last_pod.map(|(name, _)| name).chain(best).cloned().collect()
     }
 
-    /// Sorts the Nodes that should pass by their results. `kept` are the marked ones that stay.
+    /// Sorts the targets that should pass by their results. `kept` are the marked Nodes that stay.
     pub fn tally(&self, kept: &BTreeSet<String>) -> Tally<'a> {
         let mut tally = Tally {
             is_blind: self.is_blind(),
-            lacks_endpoints: self.endpoints.is_some_and(|endpoints| !endpoints.any),
+            lacks_endpoints: self.endpoints.is_some_and(|endpoints| !endpoints.any)
+                && self.pods().next().is_none(),
             ..Tally::default()
         };
         for (name, state) in self.nodes {
@@ -156,11 +197,27 @@ impl<'a> Backends<'a> {
                 None => {}
             }
         }
+        // A Pod has an endpoint for each IP family, and only one of them is a target.
+        let mut pods = BTreeMap::new();
+        for endpoint in self.pods() {
+            let result = self.results.and_then(|it| it.endpoints.get(&endpoint.address));
+            let key = endpoint.pod.as_deref().ok_or(endpoint.address);
+            let known: &mut Option<_> = pods.entry(key).or_default();
+            *known = known.or(result);
+        }
+        for (name, result) in pods {
+            let name = name.unwrap_or("an endpoint that is no Pod");
+            match result {
+                Some(None) => tally.healthy += 1,
+                Some(Some(failure)) => tally.failing.entry(failure).or_default().push(name),
+                None => tally.unchecked.push(name),
+            }
+        }
         tally
     }
 }
 
-/// The cloud's view of the Nodes that should serve a Service.
+/// The cloud's view of the targets that should serve a Service.
 #[derive(Default)]
 pub struct Tally<'a> {
     pub healthy: usize,

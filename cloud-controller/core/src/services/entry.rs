@@ -13,6 +13,8 @@ use super::{Condition, Endpoints, ServiceView, Write};
 /// The cure for drift.
 pub const REPAIR: &str =
     "change any annotation of the Service, or run the controller with --drift=repair";
+/// The reason of the condition and the event of a Service that has a hold.
+pub const HAND_OVER: &str = "WaitingForHandOver";
 const GONE_UNCONFIRMED: &str = "The load balancer is deleted. The finalizer stays until the \
     controller has run for --cloud-read-lag, since the cloud may not yet show all that the previous \
     controller made";
@@ -85,6 +87,8 @@ pub(super) struct Entry {
     /// Whether an earlier process may have written to the cloud for it.
     pub is_inherited: bool,
     pub syncing_since: Option<Instant>,
+    /// When the last sync that wrote ended.
+    pub changed_at: Option<Instant>,
     pub writing: bool,
     /// How the metrics count it.
     pub counted: Option<(Phase, Level)>,
@@ -110,6 +114,7 @@ impl Entry {
             health: Monitor::default(),
             is_inherited: false,
             syncing_since: None,
+            changed_at: None,
             writing: false,
             counted: None,
         }
@@ -135,7 +140,7 @@ impl Entry {
         }
         let is_edit = same_status != *self.view.service;
         self.generation += u64::from(is_edit);
-        is_edit
+        is_edit || old.hold != self.view.hold
     }
 
     /// The Service as the provider sees it: with the newest addresses, written yet or not.
@@ -152,7 +157,12 @@ impl Entry {
         let guarded = self.view.has_finalizer || self.view.service.want == Want::Absent;
         // A write under way with an unknown outcome may be the one that takes the finalizer off.
         let releasing = self.writing && matches!(self.outcome, Outcome::Unknown | Outcome::Gone);
-        guarded && !releasing && self.syncing_since.is_none() && !self.view.service.paused
+        guarded && !releasing && self.syncing_since.is_none() && !self.is_stopped()
+    }
+
+    /// Whether it is paused, or still another controller's.
+    pub fn is_stopped(&self) -> bool {
+        self.view.service.paused || self.view.hold.is_some()
     }
 
     /// Whether it may be synced and has, or should have, a load balancer of ours.
@@ -176,14 +186,10 @@ impl Entry {
     }
 
     pub fn backends<'a>(&'a self, nodes: &'a Nodes, cloud: &'a dyn LoadBalancers) -> Backends<'a> {
-        let service = &*self.view.service;
-        Backends {
-            service,
-            nodes,
-            filter: cloud.node_filter(service),
-            endpoints: self.endpoints.as_deref(),
-            results: self.health.results.as_ref(),
-        }
+        let mut backends =
+            Backends::new(&self.view.service, nodes, cloud, self.endpoints.as_deref());
+        backends.results = self.health.results.as_ref();
+        backends
     }
 
     /// What keeps its members from following the Nodes.
@@ -191,12 +197,12 @@ impl Entry {
         if self.view.service.paused {
             return Some("it has the annotation cloud-controller/paused".into());
         }
-        self.members_error.as_ref().map(ToString::to_string)
+        self.view.hold.clone().or(self.members_error.as_ref().map(ToString::to_string))
     }
 
-    /// Whether it was removed by force while paused, which leaves its load balancer to the user.
+    /// Whether it was removed while stopped, which leaves its load balancer to others.
     pub fn is_abandoned(&self) -> bool {
-        self.vanished && self.view.service.paused && self.syncing_since.is_none() && !self.writing
+        self.vanished && self.is_stopped() && self.syncing_since.is_none() && !self.writing
     }
 
     /// The span of all log lines about it.
@@ -221,7 +227,7 @@ impl Entry {
     pub fn write(&self) -> Option<Write> {
         let view = &self.view;
         match (view.service.want, &self.outcome) {
-            (Want::Present, _) if !view.has_finalizer && !view.service.paused => {
+            (Want::Present, _) if !view.has_finalizer && !self.is_stopped() => {
                 return Some(Write::Claim);
             }
             (Want::Absent, Outcome::Gone) => {
@@ -265,6 +271,7 @@ impl Entry {
             _ if self.view.service.paused => {
                 ("Paused", "cloud-controller/paused stops all writes".into())
             }
+            _ if self.view.hold.is_some() => (HAND_OVER, self.view.hold.clone()?),
             Outcome::Elsewhere => return None,
             Outcome::Ready | Outcome::Unknown if is_edited && self.view.condition.is_some() => {
                 ("Pending", "The latest edit of the Service has not been applied yet".into())
@@ -303,7 +310,7 @@ impl Entry {
             return Some((reason(error), format!("The members cannot follow the Nodes: {error}")));
         }
         if let Some(why) = &self.no_members {
-            return Some(("NoMembers", format!("No Node is behind the load balancer: {why}")));
+            return Some(("NoMembers", format!("The load balancer has no members: {why}")));
         }
         self.unmet.as_ref().map(|warning| (warning.reason, warning.message.clone()))
     }

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use cloud_api::{ErrorKind, HealthCheck, Result, Uid};
+use cloud_api::{EndpointState, ErrorKind, HealthCheck, Result, Uid};
 use futures::FutureExt;
 use tokio::time::Instant;
 
@@ -13,6 +13,8 @@ use super::{ClusterApi, Condition, Controller, Job};
 
 /// The least and the most time between two reads while something is wrong.
 const UNSETTLED: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+/// The most time between two reads while a Pod waits for its readiness gate.
+const GATED: Duration = Duration::from_secs(10);
 /// The most time between two reads otherwise. A shorter resync period takes its place.
 const SETTLED: Duration = Duration::from_secs(300);
 /// For how long changes of the Nodes are gathered before every Service's health is judged again.
@@ -108,7 +110,14 @@ impl<A: ClusterApi> Controller<'_, A> {
             monitor.began = Some(now);
             monitor.is_reading = true;
             let (uid, service, cluster) = (uid.clone(), entry.service(), cluster.clone());
-            let read = async move { (uid, checks.health_checks(&service, &cluster).await) };
+            let (api, view) = (self.api, entry.view.clone());
+            let read = async move {
+                let read = checks.health_checks(&service, &cluster).await;
+                if let (Ok(Some(results)), false) = (&read, service.paused || view.hold.is_some()) {
+                    api.set_gates(&view, results).await;
+                }
+                (uid, read)
+            };
             self.health_reads.push(tracing::Instrument::instrument(read, entry.span()).boxed());
         }
     }
@@ -197,11 +206,13 @@ impl<A: ClusterApi> Controller<'_, A> {
                 let node = self.nodes.get(name);
                 node.is_some_and(|node| backends.should_pass(node)) && !entry.drain.has_let_go(name)
             });
+            results.retain_endpoints(|address| backends.pods().any(|it| it.address == address));
             backends.results = Some(&results);
             let tally = backends.tally(&entry.drain.kept);
             let condition = tally.condition();
             // The watches tell when there is an endpoint or a Node again.
             let is_idle = tally.lacks_endpoints || tally.total() == 0;
+            let has_gated_pod = backends.pods().any(|it| it.state == EndpointState::Gated);
             let is_settled = is_idle || (condition.is_true() && !tally.has_doubt);
             let level = match (condition.is_true(), tally.serves()) {
                 (true, _) => Level::Healthy,
@@ -217,6 +228,9 @@ impl<A: ClusterApi> Controller<'_, A> {
                 monitor.read_while_unsettled();
             } else if has_changed || monitor.unsettled_since.is_none() {
                 monitor.disturb();
+            }
+            if has_gated_pod {
+                monitor.read_by(Instant::now() + GATED);
             }
             monitor.results = Some(results);
             monitor.level = level;

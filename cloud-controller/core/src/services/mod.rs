@@ -8,6 +8,7 @@ mod api;
 pub mod backends;
 pub mod drain;
 mod drained;
+mod endpoints;
 mod entry;
 mod health;
 mod members;
@@ -20,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloud_api::{
-    BackendHealth, Fence, HealthCheck, LoadBalancers, Metrics, Report, Result, Uid, Want,
+    BackendHealth, Endpoint, Fence, HealthCheck, LoadBalancers, Metrics, Report, Result, Uid, Want,
 };
 use futures::future::BoxFuture;
 use futures::stream::{BoxStream, FuturesUnordered, SelectAll};
@@ -32,8 +33,8 @@ pub use self::api::{
 };
 use self::backends::Nodes;
 use self::drained::Marked;
-pub use self::entry::REPAIR;
 use self::entry::{Entry, Phase};
+pub use self::entry::{HAND_OVER, REPAIR};
 use self::health::Level;
 use self::members::NodeChanges;
 use self::snapshot::Snapshot;
@@ -102,6 +103,8 @@ struct Controller<'a, A> {
     /// When every Service's health is judged again.
     health_judged_at: Option<Instant>,
     snapshot: Snapshot,
+    /// The endpoints that are newer than the snapshot's.
+    unshown_endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
     full: Queue<Uid>,
     members: Queue<Uid>,
     status: Queue<Uid>,
@@ -138,6 +141,7 @@ pub async fn run(
         let next_batch = controller.batch_times().into_iter().flatten().min();
         let next_confirmation = controller.next_confirmation();
         let next_health_read = controller.next_health_read();
+        let next_endpoints = controller.next_endpoints();
         // Changes come first, so that a batch holds all that is known.
         tokio::select! {
             biased;
@@ -156,6 +160,7 @@ pub async fn run(
             Some((job, uid, report)) = controller.reports.next() => {
                 controller.reported(job, &uid, report);
             }
+            () = wake_at(next_endpoints) => controller.show_endpoints(),
             () = wake_at(next_batch) => controller.dispatch(),
             () = wake_at(next_confirmation) => controller.confirm(),
             () = wake_at(controller.next_quiet) => controller.judge_drains(),
@@ -198,6 +203,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             next_quiet: None,
             health_judged_at: None,
             snapshot: Snapshot::default(),
+            unshown_endpoints: BTreeMap::new(),
             full: queue("service", FULL),
             members: queue("node", MEMBERS),
             status: queue("service-status", STATUS),
@@ -221,7 +227,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         for entry in self.entries.values_mut() {
             entry.is_inherited = entry.view.has_finalizer;
         }
-        let active = self.entries.iter().filter(|(_, entry)| !entry.view.service.paused);
+        let active = self.entries.iter().filter(|(_, entry)| !entry.is_stopped());
         self.unsynced = Some(active.map(|(uid, _)| uid.clone()).collect());
     }
 
@@ -241,8 +247,12 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             }
             (None, None) => return,
         };
+        self.follow_endpoints(&uid);
         if due {
             self.full.add(uid.clone());
+            if let Some(why) = &view.hold {
+                self.warning(&view.service, HAND_OVER, why);
+            }
             if view.service.paused {
                 let message = "Nothing is written for this Service, not even its deletion, until \
                                the annotation cloud-controller/paused is removed";
@@ -271,15 +281,6 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         }
     }
 
-    fn endpoints_changed(&mut self, uids: &[Uid]) {
-        for uid in uids {
-            let Some(entry) = self.entries.get_mut(uid) else { continue };
-            entry.endpoints = self.api.endpoints(uid);
-        }
-        self.decide_drains_if_any();
-        uids.iter().for_each(|uid| self.judge_health(uid, false));
-    }
-
     fn decide_drains_if_any(&mut self) {
         if !self.marked.is_empty() {
             self.decide_drains();
@@ -305,6 +306,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         let old = self.entries.remove(uid).and_then(|entry| entry.counted);
         self.recount(old, None);
         self.snapshot.remove(uid);
+        self.unshown_endpoints.remove(uid);
         for queue in [&mut self.full, &mut self.members, &mut self.status] {
             queue.remove(uid);
         }

@@ -66,6 +66,9 @@ impl<A: ClusterApi> Controller<'_, A> {
             self.checked(&service, &report);
             return self.refresh(uid);
         }
+        if !report.changes.is_empty() {
+            entry.changed_at = Some(Instant::now());
+        }
         report.changes.iter().for_each(|change| tracing::info!("{}", abridge(change)));
         // A confirming pass that finds nothing to do is not news, and needs no confirming itself.
         let is_news = matches!(job, Job::Full | Job::Members)

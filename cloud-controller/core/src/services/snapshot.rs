@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use cloud_api::{Cluster, Live, Service, Uid};
+use cloud_api::{Cluster, Endpoint, Live, Service, Uid};
 use parking_lot::Mutex;
 
 use super::backends::{self, Nodes};
@@ -23,6 +23,20 @@ impl Snapshot {
 
     pub fn remove(&self, uid: &Uid) {
         Arc::make_mut(&mut self.cluster.lock()).services.remove(uid);
+        self.set_endpoints(uid, None);
+    }
+
+    pub fn endpoints(&self, uid: &Uid) -> Option<Arc<[Endpoint]>> {
+        self.cluster.lock().endpoints.get(uid).cloned()
+    }
+
+    pub fn set_endpoints(&self, uid: &Uid, endpoints: Option<Arc<[Endpoint]>>) {
+        let mut cluster = self.cluster.lock();
+        let all = &mut Arc::make_mut(&mut cluster).endpoints;
+        match endpoints {
+            Some(endpoints) => all.insert(uid.clone(), endpoints),
+            None => all.remove(uid),
+        };
     }
 
     pub fn set_nodes(&self, nodes: &Nodes, last_serving: BTreeMap<Uid, BTreeSet<String>>) {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Cluster, Error, Node, Result, Service, Uid, Want};
+use cloud_api::{Cluster, Endpoint, Error, Node, Result, Service, Uid, Want};
 use cloud_controller_core::Delta;
 use cloud_controller_core::services::{
     ClusterApi, Condition, Endpoints, EventType, NodeState, ServiceView, Write,
@@ -35,6 +35,8 @@ struct State {
     nodes: BTreeMap<String, Arc<Node>>,
     service_watches: Watches<ServiceView>,
     node_watches: Watches<Node>,
+    endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
+    endpoint_watches: Vec<UnboundedSender<Uid>>,
 }
 
 pub(super) struct Api {
@@ -76,6 +78,12 @@ impl Api {
         receiver
     }
 
+    pub fn watch_endpoints(&self) -> UnboundedReceiver<Uid> {
+        let (sender, receiver) = mpsc::unbounded();
+        self.state.lock().endpoint_watches.push(sender);
+        receiver
+    }
+
     /// Removes the deleted Services that no finalizer holds, and tells the watches what changed.
     pub fn publish(&self) -> Arc<Cluster> {
         let (mut cluster, state) = (self.cluster.lock(), &mut *self.state.lock());
@@ -84,22 +92,20 @@ impl Api {
         services.retain(|uid, service| service.want == Want::Present || marks(uid).has_finalizer);
         let view = |(uid, service): (&Uid, &Arc<Service>)| {
             let Marks { has_finalizer, condition } = marks(uid);
-            let service = service.clone();
-            (
-                uid.clone(),
-                Arc::new(ServiceView {
-                    service,
-                    has_finalizer,
-                    is_ours: true,
-                    condition,
-                    health: None,
-                }),
-            )
+            let view =
+                ServiceView { has_finalizer, condition, ..ServiceView::new(service.clone()) };
+            (uid.clone(), Arc::new(view))
         };
         let services = services.iter().map(view).collect();
         let nodes = cluster.nodes.iter().map(|node| (node.name.clone(), node.clone())).collect();
         announce(&mut state.services, services, &mut state.service_watches);
         announce(&mut state.nodes, nodes, &mut state.node_watches);
+        for (uid, endpoints) in &cluster.endpoints {
+            if state.endpoints.get(uid) != Some(endpoints) {
+                state.endpoint_watches.retain(|watch| watch.unbounded_send(uid.clone()).is_ok());
+            }
+        }
+        state.endpoints.clone_from(&cluster.endpoints);
         cluster.clone()
     }
 
@@ -143,8 +149,10 @@ fn announce<K: Ord, V: PartialEq>(
 }
 
 impl ClusterApi for Api {
-    fn endpoints(&self, _: &Uid) -> Option<Arc<Endpoints>> {
-        None
+    fn endpoints(&self, service: &Uid) -> Option<Arc<Endpoints>> {
+        let all = self.state.lock().endpoints.get(service)?.clone();
+        let nodes = all.iter().filter(|it| it.is_target()).filter_map(|it| it.node.clone());
+        Some(Arc::new(Endpoints { any: !all.is_empty(), nodes: nodes.collect(), all: Some(all) }))
     }
 
     async fn write_drained(&self, _: &NodeState, _: Option<&Condition>) -> Result<()> {

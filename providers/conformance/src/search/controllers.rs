@@ -70,7 +70,7 @@ impl Context {
             nodes: self.api.nodes().into_iter().map(NodeState::new).collect(),
             service_changes: services.boxed(),
             node_changes: nodes.boxed(),
-            endpoint_changes: stream::pending().boxed(),
+            endpoint_changes: self.api.watch_endpoints().boxed(),
         };
         tasks.spawn(services::run(self.api.clone(), watched, options, watches));
     }
@@ -183,6 +183,10 @@ impl LoadBalancers for Watched {
 
     fn node_labels(&self, service: &Service) -> Option<Vec<String>> {
         self.inner.node_labels(service)
+    }
+
+    fn membership(&self, service: &Service) -> cloud_api::Membership {
+        self.inner.membership(service)
     }
 }
 

@@ -49,6 +49,8 @@ enum Edit {
     Exclude(usize),
     EndNode(usize),
     Tamper(&'static str, Tampering),
+    /// Replaces a Pod of the Service.
+    Roll(&'static str),
 }
 
 /// Some edits, and the time until the next.
@@ -71,7 +73,16 @@ pub(super) type History = (u64, Paging, Vec<Step>);
 
 pub(super) fn histories() -> impl Strategy<Value = History> {
     let pagings = select(&[Paging::Usual, Paging::Single, Paging::EmptyFirst]);
-    (any::<u64>().no_shrink(), pagings, vec(steps(), 1..=8))
+    // The seed also says which Services replace a Pod in each step.
+    (any::<u64>().no_shrink(), pagings, vec(steps(), 1..=8)).prop_map(
+        |(seed, paging, mut steps)| {
+            for (step, bits) in steps.iter_mut().zip(seed.to_le_bytes()) {
+                let rolling = NAMES.iter().enumerate().filter(|(n, _)| bits >> n & 1 == 1);
+                step.edits.extend(rolling.map(|(_, name)| Edit::Roll(name)));
+            }
+            (seed, paging, steps)
+        },
+    )
 }
 
 fn edits() -> impl Strategy<Value = Edit> {
@@ -168,6 +179,7 @@ impl User {
             }
             Edit::EndNode(n) => spare(n).iter().for_each(|machine| world.end_node(machine)),
             Edit::Tamper(name, how) => world.tamper(name, how),
+            Edit::Roll(name) => world.roll(name),
         }
     }
 

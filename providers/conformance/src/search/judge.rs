@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Cluster, Impact, Node, Service, Uid, Want};
+use cloud_api::{Cluster, Endpoint, Impact, Node, Service, Uid, Want};
 use cloud_mocks::cloud::Balancer;
 use cloud_mocks::inspect::{Facts, Inspect};
 use parking_lot::Mutex;
@@ -75,6 +75,8 @@ struct Record {
     specs: Vec<Service>,
     /// The first of them for which a write may still be on its way.
     first_in_flight: usize,
+    /// The endpoints for which a write may still be on its way, the oldest first.
+    endpoints: Vec<Arc<[Endpoint]>>,
     fronts: Vec<Balancer>,
 }
 
@@ -141,7 +143,12 @@ impl Judge {
         for service in cluster.services.values() {
             self.records.entry(service.uid.clone()).or_default();
         }
-        for (uid, Record { specs, first_in_flight, .. }) in &mut self.records {
+        for (uid, Record { specs, first_in_flight, endpoints, .. }) in &mut self.records {
+            if is_settled {
+                endpoints.drain(..endpoints.len().saturating_sub(1));
+            }
+            let newest = cluster.endpoints.get(uid).filter(|&it| endpoints.last() != Some(it));
+            endpoints.extend(newest.cloned());
             if is_settled && specs.last().is_some_and(|last| last.allowed_sources().is_ok()) {
                 specs.drain(..specs.len() - 1);
             }
@@ -185,6 +192,7 @@ impl Judge {
                 specs: &record.specs,
                 in_flight: &record.specs[record.first_in_flight..],
                 node_lists: &self.node_lists,
+                endpoints: &record.endpoints,
                 probes: self.cloud.probe_range(),
                 impact: self.impact,
                 may_be_emptied,

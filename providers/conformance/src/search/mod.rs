@@ -7,6 +7,7 @@ mod crash;
 pub(crate) mod exemptions;
 mod history;
 mod judge;
+mod pods;
 mod process;
 pub mod sabotage;
 mod scenario;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use cloud_api::{Impact, IpNet, Node, Service, Want};
+use cloud_api::{Endpoint, Impact, IpNet, Node, Service, Want};
 use cloud_mocks::cloud::Balancer;
 
 use super::{Violation, exemptions};
@@ -17,6 +17,8 @@ pub(super) struct Step<'a> {
     /// Those of them that the write may have been planned for, and likewise the lists of Nodes.
     pub in_flight: &'a [Service],
     pub node_lists: &'a [Vec<Arc<Node>>],
+    /// And likewise the lists of endpoints.
+    pub endpoints: &'a [Arc<[Endpoint]>],
     pub probes: Option<IpNet>,
     pub impact: fn(&Service, &Service) -> Impact,
     pub may_be_emptied: bool,
@@ -149,7 +151,15 @@ impl Step<'_> {
             |name: &str| nodes.is_empty() || nodes.iter().any(|n| n.name == name && n.backend);
         let (old, new) = (reached(before, port), reached(after, port));
         let is_emptied = new.is_empty() && !self.may_be_emptied;
-        if let Some(name) = old.difference(&new).find(|name| is_emptied || is_backend(name)) {
+        // A member that is a Pod goes by its address. It must leave once it terminates, even as
+        // the last one.
+        let must_stay = |name: &str| match name.parse() {
+            Ok(address) => self.endpoints.iter().all(|endpoints| {
+                endpoints.iter().any(|it| it.is_target() && it.address == address)
+            }),
+            Err::<std::net::IpAddr, _>(_) => is_emptied || is_backend(name),
+        };
+        if let Some(name) = old.difference(&new).find(|name| must_stay(name)) {
             return Err(format!("port {port} no longer reaches {name}"));
         }
         if (old.is_empty() || self.may_be_emptied) && exemptions::has_nobody_to_admit(after, port) {

@@ -44,6 +44,8 @@ struct Site {
     /// The machines that exist.
     machines: Vec<Machine>,
     launched: usize,
+    /// How many of each Service's Pods have been replaced.
+    rolled: BTreeMap<String, u8>,
     /// The controllers that the flags turn on, beside the one for Services.
     duties: Vec<Duty>,
 }
@@ -234,6 +236,11 @@ impl<C: Inspect> World<C> {
         judge.outside_edit = Some(Instant::now());
     }
 
+    /// Replaces the oldest Pod of the Service of that name.
+    pub fn roll(&mut self, name: &str) {
+        *self.site.rolled.entry(name.into()).or_default() += 1;
+    }
+
     /// Changes what the caches show.
     pub fn edit_caches(&mut self, edit: impl FnOnce(&mut Cluster)) {
         self.rig.edit(edit);
@@ -306,6 +313,13 @@ impl<C: Inspect> World<C> {
     /// Shows the edits so far to the judge and the controllers.
     pub(super) fn publish(&mut self) {
         self.judge.lock().judge("the last operation");
+        self.rig.edit(|cluster| {
+            let endpoints = |service: &Arc<Service>| {
+                let rolled = self.site.rolled.get(&service.name).copied().unwrap_or_default();
+                (service.uid.clone(), super::pods::endpoints(service, rolled, &self.site.machines))
+            };
+            cluster.endpoints = cluster.services.values().map(endpoints).collect();
+        });
         let cluster = self.api.publish();
         self.judge.lock().cluster_changed(&cluster, self.activity.is_quiet());
         self.activity.touch();

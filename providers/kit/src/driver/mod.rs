@@ -104,4 +104,12 @@ impl<R: Reconciler> LoadBalancers for Driver<R> {
     fn node_filter(&self, service: &Service) -> NodeFilter<'_> {
         self.reconciler.node_filter(service)
     }
+
+    fn membership(&self, service: &Service) -> cloud_api::Membership {
+        self.reconciler.membership(service)
+    }
+
+    fn other_controller(&self) -> Option<cloud_api::OtherController> {
+        self.reconciler.other_controller()
+    }
 }

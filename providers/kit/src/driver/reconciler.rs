@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use cloud_api::{Change, Error, NodeFilter, Report, Result, Scope, Service, Uid};
+use cloud_api::{
+    Change, Error, Membership, NodeFilter, OtherController, Report, Result, Scope, Service, Uid,
+};
 use tokio::time::Instant;
 
 use super::{Pass, Task};
@@ -84,6 +86,16 @@ pub trait Reconciler: Send + Sync + 'static {
     /// See [`cloud_api::LoadBalancers::node_filter`].
     fn node_filter(&self, _service: &Service) -> NodeFilter<'_> {
         Box::new(|_| true)
+    }
+
+    /// See [`cloud_api::LoadBalancers::membership`].
+    fn membership(&self, _service: &Service) -> Membership {
+        Membership::Nodes
+    }
+
+    /// See [`cloud_api::LoadBalancers::other_controller`].
+    fn other_controller(&self) -> Option<OtherController> {
+        None
     }
 }
 
