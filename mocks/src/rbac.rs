@@ -65,6 +65,17 @@ pub async fn allow_endpoint_slices(cluster: &TestCluster) {
     grant(cluster, "slices", &controller(), &[rule]).await;
 }
 
+/// The same with what our chart adds for the Services of aws-load-balancer-controller.
+pub async fn allow_external_services(cluster: &TestCluster) {
+    allow_endpoint_slices(cluster).await;
+    let rules = [
+        rule("", &["pods"], &["list", "watch"]),
+        rule("", &["pods/status"], &["patch"]),
+        rule("elbv2.k8s.aws", &["targetgroupbindings"], &["list"]),
+    ];
+    grant(cluster, "external", &controller(), &rules).await;
+}
+
 /// Gives [`crate::cluster::User::Controller`] the rules of `manifest`.
 pub async fn install(cluster: &TestCluster, manifest: Manifest) {
     let subject = controller();

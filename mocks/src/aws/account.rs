@@ -1,12 +1,16 @@
 //! The resources of the fake account.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
+use ipnet::IpNet;
+use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 
 use super::query::{Query, Tags};
-use crate::cloud::Probes;
+use crate::cloud::{CLUSTER, Probes};
+use crate::inspect::cloud_name;
 
 pub(super) const REGION: &str = "us-east-1";
 pub(super) const VPC: &str = "vpc-0001";
@@ -77,13 +81,14 @@ impl Instance {
 pub(super) struct Subnet {
     pub zone: &'static str,
     pub cidr: String,
+    pub ipv6_cidr: String,
     pub public: bool,
     pub free_addresses: u32,
     /// Whether it lies on an Outpost, which takes neither kind of load balancer.
     pub on_outpost: bool,
 }
 
-/// A protocol, a range of ports (-1 for all) and a source: a CIDR range or a group.
+/// A protocol, a range of ports (-1 for all) and a source: a CIDR range, a group or a prefix list.
 pub(super) type Rule = (String, i32, i32, String);
 
 #[derive(Clone, Default, PartialEq)]
@@ -103,12 +108,17 @@ pub(super) struct LoadBalancer {
     pub groups: Vec<String>,
     pub attributes: Query,
     pub listeners: BTreeMap<u16, Query>,
-    /// This and the next three are network only.
+    /// This and the next six are network only.
     pub arn: String,
     /// Until when it is `provisioning`.
     pub active_at: Option<Instant>,
     pub has_endpoint_service: bool,
     pub mappings: Vec<Query>,
+    /// Its IP address type and the like, where they are not the default.
+    pub settings: Query,
+    /// By port, the certificates that were added to a listener, and its attributes that were set.
+    pub certificates: BTreeMap<u16, BTreeSet<String>>,
+    pub listener_attributes: BTreeMap<u16, Query>,
     /// This and the rest are classic only.
     pub probe: Query,
     pub members: BTreeSet<String>,
@@ -122,9 +132,27 @@ pub(super) struct LoadBalancer {
 pub(super) struct TargetGroup {
     pub settings: Query,
     pub attributes: Query,
-    /// Until when each member is `initial`.
+    /// Until when each member is `initial`. A key is an instance's ID or an IP address, with a space
+    /// and a port after it unless that is the group's.
     pub members: BTreeMap<String, Instant>,
     pub draining: BTreeMap<String, Draining>,
+}
+
+impl TargetGroup {
+    pub fn key(&self, id: &str, port: Option<&str>) -> String {
+        let own = port.filter(|port| Some(*port) != self.settings.get("Port"));
+        own.map_or_else(|| id.into(), |port| format!("{id} {port}"))
+    }
+
+    /// The ID and the port in a member's key.
+    pub fn target<'a>(&'a self, key: &'a str) -> (&'a str, u16) {
+        let (id, port) = key.split_once(' ').unwrap_or((key, self.settings.get("Port").unwrap()));
+        (id, port.parse().unwrap())
+    }
+
+    pub fn is_ipv6(&self) -> bool {
+        self.settings.get("IpAddressType") == Some("ipv6")
+    }
 }
 
 /// A target that has been deregistered.
@@ -196,6 +224,7 @@ impl Account {
                 Subnet {
                     zone: ZONES[zone],
                     cidr: format!("10.0.{}.0/20", n * 16),
+                    ipv6_cidr: format!("2001:db8:0:{}::/64", n + 1),
                     public,
                     free_addresses: 4000,
                     on_outpost: false,
@@ -236,6 +265,29 @@ impl Account {
     pub fn release(&mut self, deleted: Option<LoadBalancer>, now: Instant) {
         let groups = deleted.into_iter().flat_map(|lb| lb.groups);
         self.held.extend(groups.map(|id| (id, now + self.release_delay)));
+    }
+
+    /// The instance that a target is, or that the VPC routes its address to.
+    pub fn host_of(&self, target: &str) -> Option<&Instance> {
+        let Ok(address) = target.parse::<IpAddr>() else { return self.instances.get(target) };
+        let covers = |range: &str| range.parse().is_ok_and(|it: IpNet| it.contains(&address));
+        let routed = self.routes.values().flatten().find(|(range, _)| covers(range));
+        let has_it = |instance: &&Instance| {
+            let mut all = instance.hardware.interfaces.iter();
+            all.any(|nic| nic.ipv4.iter().chain(&nic.ipv6).any(|ip| ip == target))
+        };
+        self.instances.values().find(has_it).or(routed.map(|(_, id)| &self.instances[id]))
+    }
+
+    /// The name of the load balancer of the Service with this UID. aws-load-balancer-controller ends
+    /// its names with a hash of the cluster, the UID and the scheme.
+    pub fn balancer_name(&self, uid: &str) -> String {
+        let is_hashed = |(name, lb): &(&String, &LoadBalancer)| {
+            let hash = hex::encode(Sha256::digest(format!("{CLUSTER}{uid}{}", lb.scheme)));
+            name.ends_with(&hash[..10])
+        };
+        let mut named = self.network.iter().filter(|(name, _)| name.starts_with("k8s-"));
+        named.find(is_hashed).map_or_else(|| cloud_name(uid), |(name, _)| name.clone())
     }
 
     pub fn balancers(&self) -> impl Iterator<Item = (&String, &LoadBalancer)> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::account::{Group, Hardware, REGION, VPC, ZONES};
+use super::query::Query;
 use super::{MockAws, instance_id};
 use crate::cloud::{CLUSTER, Machine};
 use crate::inspect::cloud_name;
@@ -23,6 +24,17 @@ impl MockAws {
             );
         }
         text
+    }
+
+    /// Makes a call to `ec2` or `elbv2` as somebody else. `parameters` is a query string.
+    pub fn administer(&self, api: &str, action: &str, parameters: &str) -> serde_json::Value {
+        let q = Query(url::form_urlencoded::parse(parameters.as_bytes()).into_owned().collect());
+        let now = tokio::time::Instant::now();
+        let answer = self.wire.state().change(|account| match api {
+            "ec2" => account.ec2(action, &q, now),
+            _ => account.elbv2(action, &q, now),
+        });
+        answer.unwrap_or_else(|problem| panic!("{action} failed: {problem:?}"))
     }
 
     /// Replaces the tags of a resource. They are listed in this order.
@@ -99,7 +111,8 @@ impl MockAws {
     /// Turns the deletion protection of a Service's network load balancer on or off.
     pub fn set_deletion_protection(&self, uid: &str, on: bool) {
         let account = &mut self.wire.state().account;
-        let attributes = &mut account.network.get_mut(&cloud_name(uid)).unwrap().attributes;
+        let name = account.balancer_name(uid);
+        let attributes = &mut account.network.get_mut(&name).unwrap().attributes;
         attributes.0.insert(super::network::PROTECTION.into(), on.to_string());
     }
 

@@ -39,6 +39,8 @@ impl Account {
             "DescribeSubnets" => {
                 let all = self.subnets.iter().map(|(id, subnet)| {
                     json!({"subnetId": id, "availabilityZone": subnet.zone, "cidrBlock": subnet.cidr,
+                        "ipv6CidrBlockAssociationSet": [{"ipv6CidrBlock": subnet.ipv6_cidr,
+                            "ipv6CidrBlockState": {"state": "associated"}}],
                         "state": "available", "availableIpAddressCount": subnet.free_addresses,
                         "outpostArn": subnet.on_outpost.then_some(OUTPOST)})
                 });
@@ -50,6 +52,13 @@ impl Account {
                     &[("subnet-id", "/subnetId")],
                 )?;
                 return q.page("subnetSet", found, self.page_size);
+            }
+            "DescribeVpcs" => {
+                let state = json!({"state": "associated"});
+                return Ok(json!({"vpcSet": [{"vpcId": VPC,
+                    "cidrBlockAssociationSet": [{"cidrBlock": "10.0.0.0/16", "cidrBlockState": state}],
+                    "ipv6CidrBlockAssociationSet":
+                        [{"ipv6CidrBlock": "2001:db8::/56", "ipv6CidrBlockState": state}]}]}));
             }
             "DescribeAvailabilityZones" => {
                 let zone = |(n, name)| {
@@ -85,8 +94,9 @@ impl Account {
                 require(!used, "DependencyViolation", format!("{id} has a dependent object"))?;
                 self.groups.remove(&id).ok_or_else(|| refused("InvalidGroup.NotFound", &id))?;
             }
-            "AuthorizeSecurityGroupIngress" => self.edit_rules(q, true)?,
-            "RevokeSecurityGroupIngress" => self.edit_rules(q, false)?,
+            "AuthorizeSecurityGroupIngress"
+            | "RevokeSecurityGroupIngress"
+            | "UpdateSecurityGroupRuleDescriptionsIngress" => self.edit_rules(action, q)?,
             "CreateTags" | "DeleteTags" => {
                 for id in q.list("ResourceId") {
                     let code = if id.starts_with("i-") {
@@ -202,20 +212,22 @@ impl Account {
 
     fn describe_groups(&self, q: &Query) -> Answer {
         let all = self.groups.iter().map(|(id, group)| {
-            let mut merged = BTreeMap::<_, (Vec<_>, Vec<_>)>::new();
+            let mut merged = BTreeMap::<_, [Vec<_>; 4]>::new();
             for ((protocol, from, to, source), note) in &group.rules {
-                let (groups, ranges) = merged.entry((protocol, from, to)).or_default();
-                match source.starts_with("sg-") {
-                    true => groups.push(
-                        json!({"groupId": source, "userId": "123456789012", "description": note}),
-                    ),
-                    false => ranges.push(json!({"cidrIp": source, "description": note})),
-                }
+                let (list, mut entry) = match &source[..3] {
+                    "sg-" => (0, json!({"groupId": source, "userId": "123456789012"})),
+                    "pl-" => (1, json!({"prefixListId": source})),
+                    _ if source.contains(':') => (2, json!({"cidrIpv6": source})),
+                    _ => (3, json!({"cidrIp": source})),
+                };
+                entry["description"] = json!(note);
+                merged.entry((protocol, from, to)).or_default()[list].push(entry);
             }
-            let permissions = merged.into_iter().map(|((protocol, from, to), (groups, ranges))| {
+            let permissions = merged.into_iter().map(|((protocol, from, to), sources)| {
+                let [groups, lists, ipv6, ipv4] = sources;
                 let port = |port| (protocol != "-1").then_some(port);
                 json!({"ipProtocol": protocol, "fromPort": port(from), "toPort": port(to),
-                    "groups": groups, "ipRanges": ranges})
+                    "groups": groups, "prefixListIds": lists, "ipv6Ranges": ipv6, "ipRanges": ipv4})
             });
             json!({"groupId": id, "ownerId": "123456789012", "groupName": group.name, "groupDescription": group.description,
                 "ipPermissions": Vec::from_iter(permissions)})
@@ -249,8 +261,23 @@ impl Account {
         q.page("routeTableSet", found, self.page_size.min(100))
     }
 
+    fn rule_source(&self, source: &Query) -> Answer<String> {
+        let from =
+            ["GroupId", "PrefixListId", "CidrIpv6", "CidrIp"].map(|it| source.text(it)).concat();
+        let (code, is_valid) = if source.get("GroupId").is_some() {
+            ("InvalidGroup.NotFound", self.groups.contains_key(&from))
+        } else if source.get("PrefixListId").is_some() {
+            ("InvalidPrefixListID.NotFound", from.starts_with("pl-"))
+        } else {
+            let is_of_family =
+                |it: ipnet::IpNet| it.addr().is_ipv6() == source.get("CidrIpv6").is_some();
+            ("InvalidParameterValue", from.parse().is_ok_and(is_of_family))
+        };
+        require(is_valid, code, &from).map(|()| from)
+    }
+
     /// All or nothing.
-    fn edit_rules(&mut self, q: &Query, add: bool) -> Answer<()> {
+    fn edit_rules(&mut self, action: &str, q: &Query) -> Answer<()> {
         let id = q.need("GroupId")?;
         let mut group =
             self.groups.get(&id).ok_or_else(|| refused("InvalidGroup.NotFound", &id))?.clone();
@@ -259,27 +286,19 @@ impl Account {
             let protocol = permission.need("IpProtocol")?;
             let port =
                 |name| if protocol == "-1" { Ok(-1) } else { permission.number(name, -1..=65535) };
-            for source in [permission.structs("IpRanges"), permission.structs("Groups")].concat() {
-                let from = source.text("CidrIp") + &source.text("GroupId");
-                match source.get("GroupId") {
-                    Some(id) => require(self.groups.contains_key(id), "InvalidGroup.NotFound", id)?,
-                    None => require(
-                        from.parse::<ipnet::Ipv4Net>().is_ok(),
-                        "InvalidParameterValue",
-                        &from,
-                    )?,
-                }
+            let lists = ["IpRanges", "Ipv6Ranges", "Groups", "PrefixListIds"];
+            for source in lists.map(|list| permission.structs(list)).concat() {
+                let from = self.rule_source(&source)?;
                 let rule: Rule = (protocol.clone(), port("FromPort")?, port("ToPort")?, from);
                 let about = format!("{rule:?}");
-                if add {
-                    let old = group.rules.insert(rule, source.get("Description").map(Into::into));
-                    require(old.is_none(), "InvalidPermission.Duplicate", about)?;
+                let exists = group.rules.remove(&rule).is_some();
+                if action.starts_with("Authorize") {
+                    require(!exists, "InvalidPermission.Duplicate", about)?;
                 } else {
-                    require(
-                        group.rules.remove(&rule).is_some(),
-                        "InvalidPermission.NotFound",
-                        about,
-                    )?;
+                    require(exists, "InvalidPermission.NotFound", about)?;
+                }
+                if !action.starts_with("Revoke") {
+                    group.rules.insert(rule, source.get("Description").map(Into::into));
                 }
             }
         }

@@ -35,11 +35,11 @@ fn classic_health_check(probe: &Query) -> HealthCheck {
     }
 }
 
-fn nlb_health_check(settings: &Query) -> HealthCheck {
+fn nlb_health_check(settings: &Query, traffic_port: u16) -> HealthCheck {
     let on_traffic_port = settings.get("HealthCheckPort") == Some("traffic-port");
     let is_http = settings.get("HealthCheckProtocol") != Some("TCP");
     HealthCheck {
-        port: number(settings, if on_traffic_port { "Port" } else { "HealthCheckPort" }),
+        port: if on_traffic_port { traffic_port } else { number(settings, "HealthCheckPort") },
         path: is_http.then(|| settings.get("HealthCheckPath").unwrap_or("/").into()),
         highest_status: 399,
         interval: Duration::from_secs(number(settings, "HealthCheckIntervalSeconds")),
@@ -99,8 +99,13 @@ impl Account {
         id: &str,
         state: BackendState,
     ) -> Option<Backend> {
-        let instance = &self.instances[id];
-        lb.subnets.iter().find(|subnet| self.subnets[*subnet].zone == instance.zone)?;
+        let id = id.split(' ').next()?;
+        let instance = self.host_of(id)?;
+        // An address outside of the subnets gets traffic from every zone.
+        let ip = id.parse().ok().or_else(|| {
+            lb.subnets.iter().find(|subnet| self.subnets[*subnet].zone == instance.zone)?;
+            instance.ip.parse().ok()
+        })?;
         let groups = &instance.groups;
         let firewall = match frontend.delivery {
             Delivery::Proxied(port) if self.admits_balancer(groups, port, lb) => {
@@ -113,17 +118,19 @@ impl Account {
             _ => Firewall::new(),
         };
         let admits_probe = self.admits_balancer(groups, frontend.health_check.port, lb);
-        Some(Backend { ip: instance.ip.parse().unwrap(), state, firewall, admits_probe })
+        Some(Backend { ip, state, firewall, admits_probe })
     }
 
     fn frontend(&self, lb: &LoadBalancer, port: u16, listener: &Query, now: Instant) -> Frontend {
         let group = listener.get(TARGET).map(|arn| &self.target_groups[arn]);
         let (delivery, health_check) = match group {
             Some(group) => {
-                let port = number(&group.settings, "Port");
+                // A frontend has one port for all of its backends.
+                let first = group.members.keys().chain(group.draining.keys()).next();
+                let port = first.map_or(number(&group.settings, "Port"), |key| group.target(key).1);
                 let preserves = group.attributes.get("preserve_client_ip.enabled") == Some("true");
                 let delivery = if preserves { Delivery::Translated } else { Delivery::Proxied };
-                (delivery(port), nlb_health_check(&group.settings))
+                (delivery(port), nlb_health_check(&group.settings, port))
             }
             None => (
                 Delivery::Proxied(number(listener, "InstancePort")),

@@ -45,7 +45,8 @@ impl Account {
     }
 
     fn passes(&self, id: &str, port: &str) -> bool {
-        self.probes.get(&self.instances[id].ip, port.parse().unwrap()) == Probe::Passes
+        let ip = self.instances.get(id).map_or(id, |instance| &instance.ip);
+        self.probes.get(ip, port.parse().unwrap()) == Probe::Passes
     }
 
     /// An NLB gives one reason for every failed health check.
@@ -53,29 +54,32 @@ impl Account {
         let group = self.group(q)?.clone();
         let arn = q.text("TargetGroupArn");
         let unused = self.probes_attached_only && self.user_of(&arn).is_none();
-        let port = group.settings.text("Port");
-        let probe_port = group.settings.text("HealthCheckPort").replace("traffic-port", &port);
-        let members = group.members.iter().map(|(id, &healthy_at)| {
+        let probe_port = |port: u16| {
+            group.settings.text("HealthCheckPort").replace("traffic-port", &port.to_string())
+        };
+        let members = group.members.iter().map(|(key, &healthy_at)| {
+            let (id, port) = group.target(key);
             let health = if unused {
                 ("unused", Some("Target.NotInUse"))
-            } else if self.instances[id].state != "running" {
+            } else if self.instances.get(id).is_some_and(|instance| instance.state != "running") {
                 ("unused", Some("Target.InvalidState"))
             } else if !self.slow_states.is_zero() && !self.has_come(healthy_at, &arn, now) {
                 ("initial", Some("Elb.RegistrationInProgress"))
-            } else if self.passes(id, &probe_port) {
+            } else if self.passes(id, &probe_port(port)) {
                 ("healthy", None)
             } else {
                 ("unhealthy", Some("Target.FailedHealthChecks"))
             };
-            (id, health)
+            (key, health)
         });
         let draining = group.draining.iter();
         let draining =
             draining.filter(|(_, target)| !self.has_come(target.listed_until, &arn, now));
         let draining =
             draining.map(|(id, _)| (id, ("draining", Some("Target.DeregistrationInProgress"))));
-        let targets = members.chain(draining).map(|(id, (state, reason))| {
-            json!({"Target": {"Id": id, "Port": port}, "HealthCheckPort": probe_port,
+        let targets = members.chain(draining).map(|(key, (state, reason))| {
+            let (id, port) = group.target(key);
+            json!({"Target": {"Id": id, "Port": port}, "HealthCheckPort": probe_port(port),
                 "TargetHealth": {"State": state, "Reason": reason}})
         });
         Ok(json!({"TargetHealthDescriptions": targets.collect::<Vec<_>>()}))

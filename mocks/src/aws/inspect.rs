@@ -11,7 +11,7 @@ use super::classic::settings;
 use super::network::TARGET;
 use super::query::Query;
 use crate::cloud::{Balancer, MockCloud};
-use crate::inspect::{Facts, Inspect, Paging, STRANGER, Tampering, cloud_name};
+use crate::inspect::{Facts, Inspect, Paging, STRANGER, Tampering};
 
 const OFFICE: &str = "198.51.100.0/24";
 
@@ -22,7 +22,8 @@ impl MockAws {
     /// The attributes of the target group behind each listener of a network load balancer.
     pub fn target_attributes(&self, uid: &str) -> Vec<BTreeMap<String, String>> {
         let account = &self.wire.state().account;
-        let listeners = account.network.get(&cloud_name(uid)).map(|lb| lb.listeners.values());
+        let listeners =
+            account.network.get(&account.balancer_name(uid)).map(|lb| lb.listeners.values());
         let group = |listener: &Query| &account.target_groups[&listener.text(TARGET)];
         listeners.into_iter().flatten().map(|l| group(l).attributes.0.clone()).collect()
     }
@@ -42,6 +43,13 @@ impl Account {
     /// history of the same Service does not share. Its protocol and port stand in for that.
     fn target_group_name(&self, arn: &str) -> String {
         let settings = &self.target_groups[arn].settings;
+        if let Some(resource) = self.resource_tag(arn) {
+            let is_twin = |other: &&String| {
+                *other < &arn.to_owned() && self.resource_tag(other) == Some(resource.clone())
+            };
+            let twins = "+".repeat(self.target_groups.keys().filter(is_twin).count());
+            return format!("{resource}{twins}");
+        }
         let name = settings.text("TargetGroupName");
         let prefix = name.rsplit_once('-').map_or(&*name, |(prefix, _)| prefix);
         let same = |(other, group): &(&String, &TargetGroup)| {
@@ -54,6 +62,16 @@ impl Account {
         // A second one of the same kind must show as a fact of its own.
         let twins = "+".repeat(self.target_groups.iter().filter(same).count());
         format!("{prefix}-{}{}{twins}", settings.text("Protocol"), settings.text("Port"))
+    }
+
+    /// What aws-load-balancer-controller knows a target group by, with its cluster.
+    fn resource_tag(&self, arn: &str) -> Option<String> {
+        let tags: BTreeMap<_, _> = self.tags_of(arn).into_iter().collect();
+        Some(format!(
+            "{} of {}",
+            tags.get("service.k8s.aws/resource")?,
+            tags.get("elbv2.k8s.aws/cluster")?
+        ))
     }
 
     fn name_of(&self, id: &str) -> String {
@@ -92,10 +110,13 @@ impl Account {
             say(format!("{kind} {name}"), id, self.details(lb));
         }
         for (arn, group) in &self.target_groups {
-            let settings = group.settings.0.iter().filter(|(key, _)| *key != "TargetGroupName");
-            let pairs = settings.chain(&group.attributes.0);
-            let details =
-                pairs.map(|(k, v)| format!("{k}={v}")).chain(group.members.keys().cloned());
+            // Such a group keeps the port that it was made with, and only its targets' ports count.
+            let has_idle_port = self.resource_tag(arn).is_some();
+            let counts = |key: &str| key != "TargetGroupName" && !(key == "Port" && has_idle_port);
+            let pairs =
+                group.settings.0.iter().filter(|(key, _)| counts(key)).chain(&group.attributes.0);
+            let members = group.members.keys().map(|key| format!("{:?}", group.target(key)));
+            let details = pairs.map(|(k, v)| format!("{k}={v}")).chain(members);
             say(format!("target group {}", self.name_of(arn)), arn, details.collect());
         }
         facts
@@ -105,8 +126,13 @@ impl Account {
         let mut details = vec![lb.scheme.clone()];
         details.extend(lb.subnets.iter().chain(&lb.members).chain(lb.policies.keys()).cloned());
         details.extend(lb.groups.iter().map(|id| format!("in {}", self.name_of(id))));
-        details.extend(lb.attributes.0.iter().chain(&lb.probe.0).map(|(k, v)| format!("{k}={v}")));
+        let pairs = lb.attributes.0.iter().chain(&lb.probe.0).chain(&lb.settings.0);
+        details.extend(pairs.map(|(k, v)| format!("{k}={v}")));
         for (port, listener) in &lb.listeners {
+            // The default certificate is served whether or not it was added too.
+            let added = lb.certificates.get(port).into_iter().flatten();
+            let added = added.filter(|arn| listener.0.values().all(|value| value != *arn));
+            details.extend(added.map(|arn| format!("listener {port} also has {arn}")));
             let of_the_call = ["Action", "Version", "Tags", "ListenerArn", "LoadBalancerArn"];
             let kept = |name: &String| !of_the_call.iter().any(|call| name.starts_with(call));
             let pairs = listener.0.iter().filter(|(name, _)| kept(name));
@@ -119,8 +145,7 @@ impl Account {
 
     fn make_group(&mut self, name: &str, tags: &[(&str, &str)]) -> String {
         let q = settings(&[("GroupName", name), ("GroupDescription", name), ("VpcId", VPC)]);
-        let made =
-            self.ec2("CreateSecurityGroup", &q, Instant::now()).ok().expect("the group is new");
+        let made = self.ec2("CreateSecurityGroup", &q, Instant::now()).expect("the group is new");
         let id = made["groupId"].as_str().unwrap();
         self.tag(id, tags);
         id.into()
@@ -133,10 +158,8 @@ impl Account {
 
     fn make_target_group(&mut self, name: &str) -> String {
         let q = settings(&[("Name", name), ("Port", "29000"), ("Protocol", "TCP"), ("VpcId", VPC)]);
-        let made = self
-            .elbv2("CreateTargetGroup", &q, Instant::now())
-            .ok()
-            .expect("the target group is valid");
+        let made =
+            self.elbv2("CreateTargetGroup", &q, Instant::now()).expect("the target group is valid");
         made["TargetGroups"][0]["TargetGroupArn"].as_str().unwrap().into()
     }
 
@@ -244,6 +267,18 @@ impl Inspect for MockAws {
         };
         account.network.insert("theirs".into(), network);
         account.make_target_group("k8s-default-webshop-5747a9e000");
+        let stack = [
+            ("elbv2.k8s.aws/cluster", "staging"),
+            ("service.k8s.aws/stack", "default/api"),
+            ("service.k8s.aws/resource", "default/api:80"),
+        ];
+        let target = account.make_target_group("k8s-default-api-5747a9e001");
+        account.tag(&target, &stack);
+        account.make_group("k8s-default-api-5747a9e002", &stack);
+        account.make_group(
+            "k8s-traffic-staging-5747a9e003",
+            &[stack[0], ("elbv2.k8s.aws/resource", "backend-sg")],
+        );
 
         account.admit(NODE_GROUP, 22, OFFICE, None);
         let client = Some(format!("kubernetes.io/rule/nlb/client={STRANGER}"));
@@ -257,7 +292,7 @@ impl Inspect for MockAws {
     }
 
     fn tamper(&self, uid: &str, tampering: Tampering) {
-        self.wire.state().change(|account| account.tamper(&cloud_name(uid), tampering));
+        self.wire.state().change(|account| account.tamper(&account.balancer_name(uid), tampering));
     }
 
     fn set_paging(&self, paging: Paging) {

@@ -15,6 +15,7 @@ mod health;
 mod history;
 mod iam;
 mod inspect;
+mod listeners;
 mod machines;
 mod metadata;
 mod network;
@@ -192,8 +193,8 @@ impl MockCloud for MockAws {
     }
 
     fn balancer(&self, uid: &str) -> Option<Balancer> {
-        let name: String = format!("a{}", uid.replace('-', "")).chars().take(32).collect();
         let account = &self.wire.state().account;
+        let name = account.balancer_name(uid);
         account.classic.get(&name).or(account.network.get(&name)).map(|lb| account.view(lb))
     }
 

@@ -5,11 +5,17 @@ use tokio::time::Instant;
 
 use super::account::{Account, LoadBalancer, REGION, VPC};
 use super::classic::{key_values, settings};
+use super::listeners::check_target;
 use super::query::{Answer, Problem, Query, refused, require};
 
 pub(super) const TARGET: &str = "DefaultActions.member.1.TargetGroupArn";
 pub(super) const PROTECTION: &str = "deletion_protection.enabled";
-const MAX_LISTENERS: usize = 50;
+pub(super) const ADDRESS_TYPE: &str = "IpAddressType";
+pub(super) const SOURCE_NAT: &str = "EnablePrefixForIpv6SourceNat";
+const PRIVATE_LINK: &str = "EnforceSecurityGroupInboundRulesOnPrivateLinkTraffic";
+/// Each setting of a load balancer with its default.
+const DEFAULTS: [(&str, &str); 3] =
+    [(ADDRESS_TYPE, "ipv4"), (SOURCE_NAT, "off"), (PRIVATE_LINK, "on")];
 pub(super) const ARN: &str = "arn:aws:elasticloadbalancing:us-east-1:123456789012";
 
 /// A listener's ARN is made of its load balancer's and its port.
@@ -22,6 +28,13 @@ pub(super) fn set_attributes(attributes: &mut Query, q: &Query) -> Answer {
         require(attributes.0.insert(key.clone(), value).is_some(), "ValidationError", key)?;
     }
     Ok(json!({"Attributes": key_values(attributes.0.clone())}))
+}
+
+fn take_settings(lb: &mut LoadBalancer, q: &Query) {
+    for (name, default) in DEFAULTS {
+        lb.settings.0.extend(q.get(name).map(|value| (name.into(), value.into())));
+        lb.settings.0.retain(|key, value| key != name || value != default);
+    }
 }
 
 impl Account {
@@ -61,43 +74,59 @@ impl Account {
             "DescribeLoadBalancerAttributes" | "ModifyLoadBalancerAttributes" => {
                 return set_attributes(&mut self.by_arn(q)?.attributes, q);
             }
-            "SetSecurityGroups" => {
+            "SetSecurityGroups" | "SetSubnets" | "SetIpAddressType" => {
                 let mut lb = self.by_arn(q)?.clone();
-                require(
-                    !lb.groups.is_empty(),
-                    "InvalidConfigurationRequest",
-                    "it was made without groups",
-                )?;
-                lb.groups = q.list("SecurityGroups.member");
-                self.check_placement(&lb)?;
+                if action == "SetSecurityGroups" {
+                    let why = "it was made without groups";
+                    require(!lb.groups.is_empty(), "InvalidConfigurationRequest", why)?;
+                    lb.groups = q.list("SecurityGroups.member");
+                } else if action == "SetSubnets" {
+                    lb.mappings = q.structs("SubnetMappings.member");
+                    lb.subnets = lb.mappings.iter().map(|it| it.text("SubnetId")).collect();
+                }
+                take_settings(&mut lb, q);
+                self.check_network(&lb)?;
                 *self.by_arn(q)? = lb;
             }
             "DescribeTags" => {
                 let arns = q.list("ResourceArns.member");
                 require((1..=20).contains(&arns.len()), "ValidationError", "1 to 20 ARNs")?;
+                for arn in &arns {
+                    if arn.contains(":targetgroup/") {
+                        require(self.target_groups.contains_key(arn), "TargetGroupNotFound", arn)?;
+                    } else if arn.contains(":loadbalancer/") {
+                        self.by_arn(&settings(&[("LoadBalancerArn", arn)]))?;
+                    }
+                }
                 let tags = arns
                     .iter()
                     .map(|arn| json!({"ResourceArn": arn, "Tags": key_values(self.tags_of(arn))}));
                 return Ok(json!({"TagDescriptions": Vec::from_iter(tags)}));
             }
             "AddTags" => self.add_tags(&q.need("ResourceArns.member.1")?, q.pairs("Tags.member")),
-            "DescribeListeners" => {
-                let lb = self.by_arn(q)?;
-                return q.page(
-                    "Listeners",
-                    lb.listeners.keys().map(|&port| show_listener(lb, port)).collect(),
-                    limit,
-                );
-            }
-            "CreateListener" | "ModifyListener" | "DeleteListener" => {
-                return self.edit_listener(action, q, now);
-            }
-            _ => return self.serve_target_groups(action, q, now),
+            _ => return self.serve_listeners(action, q, now),
         }
         Ok(json!({}))
     }
 
-    fn by_arn(&mut self, q: &Query) -> Answer<&mut LoadBalancer> {
+    fn check_network(&self, lb: &LoadBalancer) -> Answer<()> {
+        let fits = lb.settings.get(ADDRESS_TYPE).is_some() || lb.settings.get(SOURCE_NAT).is_none();
+        require(
+            fits,
+            "InvalidConfigurationRequest",
+            "source NAT needs a dual-stack load balancer",
+        )?;
+        for listener in lb.listeners.values() {
+            check_target(
+                lb,
+                &listener.text("Protocol"),
+                &self.target_groups[&listener.text(TARGET)],
+            )?;
+        }
+        self.check_placement(lb)
+    }
+
+    pub(super) fn by_arn(&mut self, q: &Query) -> Answer<&mut LoadBalancer> {
         let arn = q.need("LoadBalancerArn")?;
         self.network
             .values_mut()
@@ -110,7 +139,8 @@ impl Account {
         if q.get("Type") != Some("network") {
             return Err(Problem::Unknown("an application load balancer".into()));
         }
-        let lb = LoadBalancer {
+        require(name.len() <= 32, "ValidationError", &name)?;
+        let mut lb = LoadBalancer {
             arn: format!("{ARN}:loadbalancer/net/{name}/{serial:016x}"),
             hostname: format!("{name}-{serial:016x}.elb.{REGION}.{}", self.domain),
             active_at: (!self.slow_states.is_zero()).then(|| now + self.slow_states),
@@ -131,12 +161,13 @@ impl Account {
             ]),
             ..LoadBalancer::default()
         };
-        self.check_placement(&lb)?;
+        take_settings(&mut lb, q);
+        self.check_network(&lb)?;
         self.check_room(&lb.subnets)?;
         self.has_elb_role = true;
         let kept = self.network.entry(name.clone()).or_insert(lb.clone()).clone();
         require(
-            kept.scheme == lb.scheme && kept.subnets == lb.subnets,
+            kept.scheme == lb.scheme && kept.subnets == lb.subnets && kept.settings == lb.settings,
             "DuplicateLoadBalancerName",
             &name,
         )?;
@@ -144,82 +175,24 @@ impl Account {
         Ok(json!({"LoadBalancers": [self.show_network(&name, now)]}))
     }
 
-    fn edit_listener(&mut self, action: &str, q: &Query, now: Instant) -> Answer {
-        let mut listener = q.clone();
-        let is_setting = |name: &str| {
-            !["Action", "Version"].contains(&name)
-                && !name.starts_with("Tags.")
-                && !name.ends_with("erArn")
-        };
-        listener.0.retain(|name, _| is_setting(name));
-        let (mut lb, port) = if action == "CreateListener" {
-            (self.by_arn(q)?.clone(), q.number("Port", 1..=65535)? as u16)
-        } else {
-            let arn = q.need("ListenerArn")?;
-            let mut all = self
-                .network
-                .values()
-                .flat_map(|lb| lb.listeners.keys().map(move |&port| (lb, port)));
-            let found = all.find(|&(lb, port)| listener_arn(lb, port) == arn);
-            let (lb, port) = found.ok_or_else(|| refused("ListenerNotFound", &arn))?;
-            let turns_to_tls =
-                q.get("Protocol") == Some("TLS") && lb.listeners[&port].get("SslPolicy").is_none();
-            if turns_to_tls {
-                q.need("SslPolicy")?;
-            }
-            listener.0 = lb.listeners[&port].0.clone().into_iter().chain(listener.0).collect();
-            (lb.clone(), port)
-        };
-        let old = lb.listeners.remove(&port);
-        let mut answer = json!({});
-        if action != "DeleteListener" {
-            require(
-                action == "ModifyListener" || old.is_none_or(|old| old == listener),
-                "DuplicateListener",
-                port,
-            )?;
-            let target = listener.need(TARGET)?;
-            require(self.target_groups.contains_key(&target), "TargetGroupNotFound", &target)?;
-            require(
-                self.user_of(&target).is_none_or(|user| user == lb.arn),
-                "TargetGroupAssociationLimit",
-                &target,
-            )?;
-            if listener.need("Protocol")? == "TLS" {
-                listener.need("Certificates.member.1.CertificateArn")?;
-                listener.0.entry("SslPolicy".into()).or_insert("ELBSecurityPolicy-2016-08".into());
-            } else {
-                listener
-                    .0
-                    .retain(|name, _| name != "SslPolicy" && !name.starts_with("Certificates"));
-            }
-            require(lb.listeners.len() < MAX_LISTENERS, "TooManyListeners", &lb.arn)?;
-            self.attach_group(&target, now);
-            lb.listeners.insert(port, listener);
-            self.add_tags(&listener_arn(&lb, port), q.pairs("Tags.member"));
-            answer = json!({"Listeners": [show_listener(&lb, port)]});
-        }
-        let owner = settings(&[("LoadBalancerArn", &lb.arn)]);
-        *self.by_arn(&owner)? = lb;
-        Ok(answer)
-    }
-
     fn show_network(&self, name: &str, now: Instant) -> Value {
         let lb = &self.network[name];
         let active = lb.active_at.is_none_or(|moment| self.has_come(moment, name, now));
         let state = if active { "active" } else { "provisioning" };
-        let zones =
-            lb.subnets.iter().map(|id| json!({"SubnetId": id, "ZoneName": self.subnets[id].zone}));
-        json!({"LoadBalancerArn": lb.arn, "LoadBalancerName": name, "DNSName": lb.hostname,
-            "Scheme": lb.scheme, "Type": "network", "VpcId": VPC, "State": {"Code": state},
-            "AvailabilityZones": Vec::from_iter(zones), "SecurityGroups": lb.groups})
+        let zones = lb.subnets.iter().map(|id| {
+            let mapping = lb.mappings.iter().find(|it| it.get("SubnetId") == Some(id));
+            let given = |name| mapping.and_then(|mapping| mapping.get(name));
+            let address = json!({"AllocationId": given("AllocationId"),
+                "PrivateIPv4Address": given("PrivateIPv4Address"), "IPv6Address": given("IPv6Address")});
+            json!({"SubnetId": id, "ZoneName": self.subnets[id].zone, "LoadBalancerAddresses": [address]})
+        });
+        let mut shown = json!({"LoadBalancerArn": lb.arn, "LoadBalancerName": name,
+            "DNSName": lb.hostname, "Scheme": lb.scheme, "Type": "network", "VpcId": VPC,
+            "State": {"Code": state}, "AvailabilityZones": Vec::from_iter(zones),
+            "SecurityGroups": lb.groups});
+        for (name, default) in DEFAULTS {
+            shown[name] = lb.settings.get(name).unwrap_or(default).into();
+        }
+        shown
     }
-}
-
-fn show_listener(lb: &LoadBalancer, port: u16) -> Value {
-    let listener = &lb.listeners[&port];
-    json!({"ListenerArn": listener_arn(lb, port), "LoadBalancerArn": lb.arn, "Port": port,
-        "Protocol": listener.get("Protocol"), "SslPolicy": listener.get("SslPolicy"),
-        "Certificates": Vec::from_iter(listener.structs("Certificates.member").into_iter().map(|c| c.0)),
-        "DefaultActions": [{"Type": "forward", "TargetGroupArn": listener.get(TARGET)}]})
 }

@@ -10,6 +10,7 @@ use crate::wire::{Request, Response};
 pub(super) type Tags = Vec<(String, String)>;
 pub(super) type Answer<T = Value> = Result<T, Problem>;
 
+#[derive(Debug)]
 pub(super) enum Problem {
     /// A code and a message.
     Refused(&'static str, String),
@@ -93,6 +94,7 @@ impl Query {
 /// Where the items of a listing have their IDs.
 fn id_field(listing: &str) -> &'static str {
     match listing {
+        "Certificates" => "/CertificateArn",
         "Listeners" => "/ListenerArn",
         "TargetGroups" => "/TargetGroupArn",
         "LoadBalancers" | "LoadBalancerDescriptions" => "/LoadBalancerName",

@@ -1,5 +1,8 @@
 //! The target groups of network load balancers.
 
+use std::net::IpAddr;
+
+use ipnet::IpNet;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -8,10 +11,16 @@ use super::classic::settings;
 use super::network::{ARN, TARGET, set_attributes};
 use super::query::{Answer, Problem, Query, refused, require};
 
+const MATCHER: &str = "Matcher.HttpCode";
+const MAX_TARGETS: usize = 1000;
+
 fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
     let mut new = settings.clone();
-    new.0
-        .extend(q.0.clone().into_iter().filter(|(name, _)| name.to_lowercase().contains("health")));
+    new.0.extend(
+        q.0.clone()
+            .into_iter()
+            .filter(|(name, _)| name.to_lowercase().contains("health") || name == MATCHER),
+    );
     let interval = new.number("HealthCheckIntervalSeconds", 5..=300)?;
     let timeout = new.number("HealthCheckTimeoutSeconds", 2..=120)?;
     let too_long =
@@ -21,7 +30,9 @@ fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
     new.number("UnhealthyThresholdCount", 2..=10)?;
     if new.get("HealthCheckProtocol") == Some("TCP") {
         require(q.get("HealthCheckPath").is_none(), "ValidationError", "a TCP probe has no path")?;
+        require(q.get(MATCHER).is_none(), "ValidationError", "a TCP probe has no matcher")?;
         new.0.remove("HealthCheckPath");
+        new.0.remove(MATCHER);
     }
     *settings = new;
     Ok(())
@@ -29,7 +40,10 @@ fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
 
 impl Account {
     pub(super) fn serve_target_groups(&mut self, action: &str, q: &Query, now: Instant) -> Answer {
-        let ids: Vec<_> = q.structs("Targets.member").iter().map(|t| t.text("Id")).collect();
+        let targets = q.structs("Targets.member");
+        let keys = |group: &TargetGroup| -> Vec<_> {
+            targets.iter().map(|it| group.key(&it.text("Id"), it.get("Port"))).collect()
+        };
         match action {
             "DescribeTargetGroups" => {
                 let (user, arns) = (q.get("LoadBalancerArn"), q.list("TargetGroupArns.member"));
@@ -53,27 +67,48 @@ impl Account {
             }
             "DescribeTargetHealth" => return self.target_health(q, now),
             "RegisterTargets" => {
-                for id in &ids {
-                    let runs = self.instances.get(id).is_some_and(|i| i.state == "running");
-                    require(runs, "InvalidTarget", id)?;
-                }
+                let kind = self.group(q)?.settings.clone();
+                targets.iter().try_for_each(|target| self.check_member(&kind, target))?;
                 let healthy_at = now + self.slow_states;
                 let group = self.group(q)?;
-                for id in ids {
-                    group.draining.remove(&id);
-                    group.members.entry(id).or_insert(healthy_at);
+                require(
+                    group.members.len() + targets.len() <= MAX_TARGETS
+                        || kind.get("TargetType") != Some("ip"),
+                    "TooManyTargets",
+                    MAX_TARGETS,
+                )?;
+                for key in keys(group) {
+                    group.draining.remove(&key);
+                    group.members.entry(key).or_insert(healthy_at);
                 }
             }
             "DeregisterTargets" => {
                 let attributes = self.group(q)?.attributes.clone();
                 let draining = self.draining_target(&attributes, now);
                 let group = self.group(q)?;
-                let leaving = ids.into_iter().filter(|id| group.members.remove(id).is_some());
+                let leaving =
+                    keys(group).into_iter().filter(|id| group.members.remove(id).is_some());
                 group.draining.extend(leaving.map(|id| (id, draining)));
             }
             _ => return Err(Problem::Unknown(format!("elbv2 {action}"))),
         }
         Ok(json!({}))
+    }
+
+    /// An address outside of the VPC's subnets must be said to have no zone, and no other may.
+    fn check_member(&self, kind: &Query, target: &Query) -> Answer<()> {
+        let id = target.text("Id");
+        if kind.get("TargetType") != Some("ip") {
+            let runs = self.instances.get(&id).is_some_and(|i| i.state == "running");
+            return require(runs, "InvalidTarget", id);
+        }
+        let address: IpAddr = id.parse().map_err(|_| refused("ValidationError", &id))?;
+        let is_of_family = address.is_ipv6() == (kind.get("IpAddressType") == Some("ipv6"));
+        require(is_of_family, "ValidationError", format!("{id} is of the other family"))?;
+        let mut ranges = self.subnets.values().flat_map(|it| [&it.cidr, &it.ipv6_cidr]);
+        let is_inside = ranges.any(|range| range.parse::<IpNet>().unwrap().contains(&address));
+        let has_no_zone = target.get("AvailabilityZone") == Some("all");
+        require(is_inside != has_no_zone, "ValidationError", format!("the zone of {id} is wrong"))
     }
 
     /// A listener is about to forward to the group.
@@ -110,7 +145,11 @@ impl Account {
             ("HealthyThresholdCount", "5"),
             ("UnhealthyThresholdCount", "2"),
         ]);
+        if q.get("IpAddressType") == Some("ipv6") {
+            wanted.0.insert("IpAddressType".into(), "ipv6".into());
+        }
         set_probe(&mut wanted, q)?;
+        let shows_clients = q.get("TargetType") != Some("ip") || q.text("Protocol").contains("UDP");
         let new_arn = format!("{ARN}:targetgroup/{name}/{:016x}", self.serial());
         let old =
             self.target_groups.iter().find(|(_, g)| g.settings.text("TargetGroupName") == name);
@@ -121,7 +160,7 @@ impl Account {
         )?;
         let arn = old.map_or(new_arn, |(arn, _)| arn.clone());
         let attributes = settings(&[
-            ("preserve_client_ip.enabled", "true"),
+            ("preserve_client_ip.enabled", &shows_clients.to_string()),
             ("proxy_protocol_v2.enabled", "false"),
             ("deregistration_delay.timeout_seconds", "300"),
             ("deregistration_delay.connection_termination.enabled", "false"),
@@ -139,6 +178,10 @@ impl Account {
 
     fn show_group(&self, arn: &str) -> Value {
         let mut group = json!(self.target_groups[arn].settings.0);
+        let codes = group.as_object_mut().unwrap().remove(MATCHER);
+        if group["HealthCheckProtocol"] != "TCP" {
+            group["Matcher"] = json!({"HttpCode": codes.unwrap_or("200-399".into())});
+        }
         group["TargetGroupArn"] = arn.into();
         group["LoadBalancerArns"] = self.user_of(arn).into_iter().collect();
         group

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use tokio::time::Instant;
 
-use super::account::{Account, LoadBalancer, Rule};
+use super::account::{Account, Instance, LoadBalancer, NODE_GROUP, Rule};
 use super::network::{TARGET, listener_arn};
 use super::query::Query;
 use crate::cloud::{Balancer, Listener};
@@ -43,27 +43,37 @@ impl Account {
         let active = lb.active_at.is_none_or(|moment| moment <= now);
         for (&port, settings) in &lb.listeners {
             let group = settings.get(TARGET).map(|arn| &self.target_groups[arn]);
-            let (members, node_port): (Vec<_>, _) = match group {
-                Some(group) => (group.members.keys().collect(), group.settings.text("Port")),
-                None => (lb.members.iter().collect(), settings.text("InstancePort")),
+            // Each target with its port, and whether it is past `initial`.
+            let members: Vec<_> = match group {
+                Some(group) => {
+                    group.members.iter().map(|(key, &at)| (group.target(key), at <= now)).collect()
+                }
+                None => {
+                    let port = settings.text("InstancePort").parse().unwrap();
+                    lb.members.iter().map(|id| ((id.as_str(), port), true)).collect()
+                }
             };
             let protocol = if settings.get("Protocol") == Some("UDP") { "udp" } else { "tcp" };
             let mut listener = Listener {
                 sources: self.admitted(&lb.groups, protocol, port.into()),
                 ..Listener::default()
             };
-            for id in members {
-                let instance = &self.instances[id];
-                let in_service = active && group.is_none_or(|group| group.members[id] <= now);
+            for ((id, target_port), is_ready) in members {
+                let instance = self.instances.get(id);
+                let name = instance.map_or_else(|| id.to_owned(), Instance::name);
+                // The fake need not be told of each Pod's address.
+                let groups = self
+                    .host_of(id)
+                    .map_or_else(|| vec![NODE_GROUP.into()], |it| it.groups.clone());
                 // A network load balancer passes on the client's address, and a classic one does not.
-                let mut admitted =
-                    self.admitted(&instance.groups, protocol, node_port.parse().unwrap());
+                let mut admitted = self.admitted(&groups, protocol, target_port.into());
                 admitted.retain(|source| {
-                    lb.groups.contains(source) || (group.is_some() && source.contains('/'))
+                    lb.groups.contains(source) || (group.is_some() && !source.starts_with("sg-"))
                 });
-                listener.members.insert(instance.name());
-                let reached = in_service && !admitted.is_empty() && instance.state != "terminated";
-                listener.reachable.extend(reached.then(|| instance.name()));
+                let has_ended = instance.is_some_and(|instance| instance.state == "terminated");
+                let reached = active && is_ready && !admitted.is_empty() && !has_ended;
+                listener.reachable.extend(reached.then(|| name.clone()));
+                listener.members.insert(name);
                 if lb.groups.is_empty() {
                     listener.sources.extend(admitted);
                 }
@@ -97,6 +107,13 @@ impl Account {
         all.extend(lb.members.iter().map(|id| format!("member {id}")));
         all.extend(lines("attribute", &lb.attributes).chain(lines("probe", &lb.probe)));
         all.extend(self.tag_lines(if lb.arn.is_empty() { name } else { &lb.arn }));
+        all.extend(lines("setting", &lb.settings));
+        for (port, arns) in &lb.certificates {
+            all.extend(arns.iter().map(|arn| format!("listener {port} also has {arn}")));
+        }
+        for (port, attributes) in &lb.listener_attributes {
+            all.extend(lines(&format!("listener {port} attribute"), attributes));
+        }
         for mapping in &lb.mappings {
             all.extend(lines(&mapping.text("SubnetId"), mapping));
         }
@@ -157,8 +174,8 @@ impl Account {
         for (name, lb) in self.balancers() {
             let (kind, id) =
                 if lb.arn.is_empty() { ("classic", name) } else { ("network", &lb.arn) };
-            let service =
-                self.tags_of(id).into_iter().find(|tag| tag.0 == "kubernetes.io/service-name");
+            let keys = ["kubernetes.io/service-name", "service.k8s.aws/stack"];
+            let service = self.tags_of(id).into_iter().find(|tag| keys.contains(&&*tag.0));
             let service = service.unwrap_or_default().1;
             writeln!(text, "{service}: {} {kind} load balancer {}", lb.scheme, lb.hostname)
                 .unwrap();

@@ -9,7 +9,7 @@
 //! | The cost that a [`Target`](super::Target) declares for a kind of edit | The cloud has no other way. Each is an exception in `docs/guarantees.md` |
 //! | What the launch or the end of a machine does to traffic | It is no write of the provider's, and an instance that has ended cannot be reached |
 //! | A report of drift, and a false Ready, in a history with outside edits | The provider learns of those edits only from later reads |
-//! | Server-made IDs, addresses and etags, the priorities of our NSG rules, and the hash in a target group's name | They depend on the order of creation |
+//! | Server-made IDs, addresses and etags, the priorities of our NSG rules, the hash in a target group's name, and the port of one whose targets each have their own | They depend on the order of creation |
 //! | The provisioning state of an Azure machine | It tells of the machine's last write, which may be anybody's |
 
 use std::collections::BTreeSet;
