@@ -27,9 +27,10 @@ fn documented<'a>(service: &str, operation: &'a str) -> (&'a str, u32, u32) {
         };
     }
     match operation {
-        "CreateLoadBalancer" | "AttachLoadBalancerToSubnets" | "DetachLoadBalancerFromSubnets" => {
-            ("resource-intensive actions", 10, 12)
-        }
+        "CreateLoadBalancer"
+        | "SetSubnets"
+        | "AttachLoadBalancerToSubnets"
+        | "DetachLoadBalancerFromSubnets" => ("resource-intensive actions", 10, 12),
         _ if operation.starts_with("Register") || operation.starts_with("Deregister") => {
             ("registration actions", 20, 240)
         }

@@ -52,6 +52,9 @@ settings! { KEYS, "":
         "Instance types whose Nodes are not initialised while their topology cannot be read.";
     NLB_GROUPS = "Global.NLBSecurityGroupMode", "Managed or empty", "",
         "`Managed` gives each new network load balancer a security group.";
+    EXTERNAL = "Global.ServeExternalLoadBalancers", "true or false", "false",
+        "Also serve the Services of aws-load-balancer-controller: the types `external` and \
+         `nlb-ip`, and the class `service.k8s.aws/nlb`.";
     SERVICE = "ServiceOverride.Service",
         "EC2, Elastic Load Balancing, Elastic Load Balancing v2, ec2imds, ec2 or elasticloadbalancing",
         "", "The API whose endpoint a section `[ServiceOverride \"name\"]` replaces. Required.";

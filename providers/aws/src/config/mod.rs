@@ -32,6 +32,7 @@ pub(crate) struct Config {
     /// The port and path of the probe that all `Cluster` Services share.
     pub shared_probe: Option<(u16, String)>,
     pub managed_nlb_groups: bool,
+    pub serves_external: bool,
     families: Vec<IpFamily>,
     topology_types: Option<Regex>,
     overrides: Vec<Override>,
@@ -182,6 +183,7 @@ impl<'a> Section<'a> {
             shared_probe: (mode.as_deref() == Some("Shared"))
                 .then(|| (port.filter(|&port| port != 0).unwrap_or(10256), path)),
             managed_nlb_groups: managed.is_some(),
+            serves_external: self.boolean(&keys::EXTERNAL)?,
             families: self.families(),
             topology_types: self.parse(&keys::TOPOLOGY, |text| Regex::new(text).ok())?,
             overrides: Vec::new(),

@@ -7,33 +7,42 @@ use crate::config::settings;
 pub(super) const PREFIX: &str = "service.beta.kubernetes.io/aws-load-balancer-";
 
 const BOOLEAN: &str = "true or false";
+const ON_OFF: &str = "on or off";
 const PAIRS: &str = "a list of key=value";
 const GROUP_IDS: &str = "a list of security group IDs";
 const THRESHOLD: &str = "a number of probes (2 to 10)";
 
 settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     TYPE = "type", "nlb, external or nlb-ip", "a classic load balancer",
-        "`nlb` asks for a network load balancer. The other two leave the Service to \
-         aws-load-balancer-controller. The kind cannot be changed later.";
+        "`nlb` asks for a network load balancer. The other two make the Service external: it is \
+         written for aws-load-balancer-controller. The kind cannot be changed later.";
+    SCHEME = "scheme", "internal or internet-facing", "internet-facing; internal if external",
+        "Who can reach the load balancer. Read at creation.";
     INTERNAL = "internal", BOOLEAN, "false",
-        "Any value but `false` makes the load balancer internal. Read at creation.";
+        "The older form of the scheme. Any value but `false` means internal. Read at creation.";
     SUBNETS = "subnets", "a list of subnet IDs or Name tags", "discovered",
-        "The load balancer's subnets. Those of a network load balancer are read at creation.";
+        "The load balancer's subnets. With the type `nlb` they are read at creation.";
+    PREFIX_LISTS = "security-group-prefix-lists", "a list of prefix list IDs", "",
+        "Admits these prefix lists. Without source ranges, nobody else is admitted.";
     TAGS = "additional-resource-tags", PAIRS, "",
         "Tags for the load balancer and its companions. They are added and updated, never removed.";
     NODE_LABELS = "target-node-labels", PAIRS, "all Nodes",
         "Only Nodes with all of these labels get traffic. A key alone matches any value.";
-    CERTIFICATE = "ssl-cert", "a certificate ARN", "", "Ends TLS at the load balancer.";
+    CERTIFICATE = "ssl-cert", "a list of certificate ARNs; only one if classic", "",
+        "Ends TLS at the load balancer. The first is the default, and SNI selects the others.";
     TLS_PORTS = "ssl-ports", "* or a list of port numbers and names", "*",
         "The ports that use the certificate.";
     TLS_POLICY = "ssl-negotiation-policy", "the name of a TLS policy", "that of AWS",
         "The protocols and ciphers of TLS listeners.";
+    ALPN = "alpn-policy", "HTTP1Only, HTTP2Only, HTTP2Optional, HTTP2Preferred or None", "",
+        "Network only. The ALPN policy of TLS listeners. Set `None` to take it off.";
     BACKEND = "backend-protocol", "http, https, ssl or tcp", "tcp", "What the Pods speak.";
-    GROUPS = "security-groups", GROUP_IDS, "a group of our own",
-        "Groups to attach in place of ours. They are never edited, so source ranges do not apply. \
-         Network load balancers need `NLBSecurityGroupMode = Managed`.";
+    GROUPS = "security-groups", "a list of security group IDs or, if external, Name tags",
+        "a group of our own",
+        "Groups to attach in place of ours. They are never edited, so put the source ranges there. \
+         A network load balancer that was made without groups cannot get any.";
     EXTRA_GROUPS = "extra-security-groups", GROUP_IDS, "", "Classic only. More groups to attach.";
-    PROXY = "proxy-protocol", "*", "off", "Classic only. Sends the PROXY header to every port.";
+    PROXY = "proxy-protocol", "*", "off", "Classic and external. Sends the PROXY header to every port.";
     CROSS_ZONE = "cross-zone-load-balancing-enabled", BOOLEAN, "false",
         "Spreads traffic over the Nodes of all zones.";
     LOG = "access-log-enabled", BOOLEAN, "false", "Writes access logs to S3.";
@@ -49,17 +58,17 @@ settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     IDLE_TIMEOUT = "connection-idle-timeout", "a number of seconds (1 to 4000)", "60",
         "Classic only. When an idle connection is closed.";
     PROBE_PROTOCOL = "healthcheck-protocol", "TCP, HTTP, HTTPS or, if classic, SSL",
-        "TCP; HTTP with the `Local` traffic policy", "How Nodes are probed.";
+        "TCP; HTTP with the `Local` traffic policy", "How targets are probed.";
     PROBE_PATH = "healthcheck-path", "a path that starts with /",
         "/; /healthz with the `Local` traffic policy", "The path of an HTTP or HTTPS probe.";
-    PROBE_PORT = "healthcheck-port", "a port number or traffic-port",
+    PROBE_PORT = "healthcheck-port", "a port number, traffic-port or, if external, a port's name",
         "traffic-port; `healthCheckNodePort` with the `Local` traffic policy",
         "The port that is probed.";
     PROBE_INTERVAL = "healthcheck-interval", "a number of seconds (5 to 300)",
-        "10; 30 if network with the `Cluster` traffic policy", "The time between probes.";
+        "10; 30 with the type `nlb` and the `Cluster` traffic policy", "The time between probes.";
     PROBE_TIMEOUT = "healthcheck-timeout",
         "a number of seconds (2 to 120; if classic, up to 60 and below the interval)",
-        "5; that of AWS if network", "How long a probe may take.";
+        "5; that of AWS with the type `nlb`; if external 10, or 6 with the `Local` traffic policy", "How long a probe may take.";
     HEALTHY = "healthcheck-healthy-threshold", THRESHOLD,
         "2; 3 if network with the `Cluster` traffic policy", "Successes that bring a Node in.";
     UNHEALTHY = "healthcheck-unhealthy-threshold", THRESHOLD,
@@ -68,17 +77,79 @@ settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
         "Network only. Public addresses, in the order of the subnets. Read at creation.";
     PRIVATE_IPS = "private-ipv4-addresses", "a list of IPv4 addresses, one for each subnet", "",
         "Network only. Private addresses, in the order of the subnets. Read at creation.";
+    ADDRESS_TYPE = "ip-address-type", "ipv4 or dualstack", "ipv4; an existing load balancer keeps its own",
+        "Network only. `dualstack` also serves IPv6 clients.";
+    IPV6_ADDRESSES = "ipv6-addresses", "a list of IPv6 addresses, one for each subnet", "",
+        "Dual-stack only. The load balancer's IPv6 addresses. Read at creation.";
+    SOURCE_NAT = "enable-prefix-for-ipv6-source-nat", ON_OFF, "off",
+        "Dual-stack only. UDP ports need `on`.";
+    SOURCE_NAT_PREFIXES = "source-nat-ipv6-prefixes",
+        "a list of /80 prefixes or auto_assigned, one for each subnet", "auto_assigned",
+        "The prefixes for that source NAT, in the order of the subnets. Read when it is turned on.";
+    TCP_UDP = "enable-tcp-udp-listener", BOOLEAN, "",
+        "Not needed: a TCP and a UDP port of one number always share a `TCP_UDP` listener.";
     TARGET_ATTRIBUTES = "target-group-attributes",
         "a list that sets preserve_client_ip.enabled or proxy_protocol_v2.enabled to true or false",
-        "", "Network only. Removing an attribute from the list leaves its value as it is.";
+        "", "Network only. If external, any attribute of a target group may be set. Removing one \
+         from the list leaves its value as it is.";
+    PORT_ATTRIBUTES = "target-group-attributes.PORT", PAIRS, "",
+        "External only. The same for one port of the Service.";
+    TARGET_TYPE = "nlb-target-type", "instance or ip", "instance; ip with the type `nlb-ip`",
+        "External only. `ip` sends traffic straight to the Pods.";
+    NAME = "name", "a name of up to 32 letters, digits and inner dashes", "k8s-NAMESPACE-NAME-HASH",
+        "External only. The load balancer's name. Read at creation.";
+    ATTRIBUTES = "attributes", PAIRS, "",
+        "External only. The load balancer's attributes. Removing one leaves its value as it is.";
+    LISTENER_ATTRIBUTES = "listener-attributes.PROTOCOL-PORT", PAIRS, "",
+        "External only. The attributes of one listener, such as `TCP-80`.";
+    PROXY_PORTS = "proxy-protocol-per-target-group", "a list of port numbers", "",
+        "External only. Sends the PROXY header to these ports.";
+    PROBE_CODES = "healthcheck-success-codes", "HTTP status codes, such as 200,202 or 200-299",
+        "200-399", "External only. The answers that pass an HTTP or HTTPS probe.";
+    MANAGE_RULES = "manage-backend-security-group-rules", BOOLEAN, "true; false with your own groups",
+        "External only. Whether the Nodes get a rule that admits the load balancer.";
+    PRIVATE_LINK = "inbound-sg-rules-on-private-link-traffic", ON_OFF, "that of AWS",
+        "External only. Whether the security groups filter traffic from PrivateLink.";
+    PATH_MTU = "enable-icmp-for-path-mtu-discovery", ON_OFF, "off",
+        "External only. Admits ICMP for path MTU discovery, which the other types always do.";
+    NO_GROUPS = "disable-nlb-sg", BOOLEAN, "false",
+        "External only. `true` is refused, unless the load balancer exists and has no group.";
+    MULTI_CLUSTER = "multi-cluster-target-group", BOOLEAN, "false", "Not served: `true` is refused.";
+    QUIC = "quic-enabled-ports", "a list of ports", "", "Not served, and refused.";
+    CAPACITY = "minimum-load-balancer-capacity", PAIRS, "", "Not served, and refused.";
 }
 
 /// What a network load balancer ignores.
 pub(super) const CLASSIC_ONLY: &[Setting] =
-    &[PROXY, LOG_INTERVAL, DRAINING, DRAINING_TIMEOUT, IDLE_TIMEOUT];
+    &[LOG_INTERVAL, DRAINING, DRAINING_TIMEOUT, IDLE_TIMEOUT];
 
 /// What a classic one ignores.
-pub(super) const NETWORK_ONLY: &[Setting] = &[EIPS, PRIVATE_IPS];
+pub(super) const NETWORK_ONLY: &[Setting] = &[
+    EIPS,
+    PRIVATE_IPS,
+    ALPN,
+    ADDRESS_TYPE,
+    IPV6_ADDRESSES,
+    SOURCE_NAT,
+    SOURCE_NAT_PREFIXES,
+    TCP_UDP,
+];
+
+/// What all but the Services of aws-load-balancer-controller ignore.
+pub(super) const EXTERNAL_ONLY: &[Setting] = &[
+    TARGET_TYPE,
+    NAME,
+    ATTRIBUTES,
+    PROXY_PORTS,
+    PROBE_CODES,
+    MANAGE_RULES,
+    PRIVATE_LINK,
+    PATH_MTU,
+    NO_GROUPS,
+    MULTI_CLUSTER,
+    QUIC,
+    CAPACITY,
+];
 
 /// A boolean in the forms that Go reads; false if absent.
 pub(super) fn flag(annotations: Annotations, setting: &Setting) -> Result<bool> {
@@ -88,6 +159,29 @@ pub(super) fn flag(annotations: Annotations, setting: &Setting) -> Result<bool> 
         _ => None,
     });
     value.map(Option::unwrap_or_default)
+}
+
+/// `None` if it is absent.
+pub(super) fn optional_flag(annotations: Annotations, setting: &Setting) -> Result<Option<bool>> {
+    annotations.text(setting).map(|_| flag(annotations, setting)).transpose()
+}
+
+/// `true` for the first of two words, and `false` for the second.
+pub(super) fn either(
+    annotations: Annotations,
+    setting: &Setting,
+    [yes, no]: [&str; 2],
+) -> Result<Option<bool>> {
+    annotations.parse(setting, |text| (text == yes || text == no).then_some(text == yes))
+}
+
+pub(super) fn strings(annotations: Annotations, setting: &Setting) -> Vec<String> {
+    annotations.list(setting).into_iter().map(str::to_owned).collect()
+}
+
+/// The start of the names that a setting with a placeholder after its last dot stands for.
+pub(super) fn stem(setting: &Setting) -> &'static str {
+    setting.name.trim_end_matches(|c| c != '.')
 }
 
 pub(super) fn number(
@@ -100,8 +194,11 @@ pub(super) fn number(
 
 /// A list of `key=value`, `key=` and `key`.
 pub(super) fn pairs(annotations: Annotations, setting: &Setting) -> Tags {
-    let items = annotations.list(setting).into_iter();
-    let split = items.map(|item| item.split_once('=').unwrap_or((item, "")));
+    split_pairs(annotations.raw(setting).unwrap_or_default())
+}
+
+pub(super) fn split_pairs(list: &str) -> Tags {
+    let split = list.split(',').map(str::trim).map(|it| it.split_once('=').unwrap_or((it, "")));
     let named = split.filter(|(key, _)| !key.is_empty());
     named.map(|(key, value)| (key.trim().into(), value.trim().into())).collect()
 }

@@ -17,7 +17,7 @@ use crate::api::{may_have_worked, of_unknown_outcome};
 pub(super) struct Target {
     /// The read that it was planned from.
     pub read: Arc<Read>,
-    /// The ARNs of the load balancer and its target groups, by name.
+    /// The ARNs of the target groups by name, and that of the load balancer by the read's.
     pub arns: BTreeMap<String, String>,
 }
 
@@ -40,11 +40,21 @@ pub(super) async fn apply(
     }
     let pending = memory.begin(name, &write);
     let result = match &mut write {
-        Write::Group(write) => Box::pin(own_group::apply(account, write)).await,
+        Write::Group(write) | Write::SharedGroup(write) => {
+            Box::pin(own_group::apply(account, write)).await
+        }
         Write::Classic(write) => Box::pin(classic::apply(account, name, write)).await,
         Write::Network(write) => Box::pin(network::apply(account, target, write)).await,
         Write::Rules(_) => Ok(()),
     };
+    let attached = match (&result, &write) {
+        (Ok(()), Write::Network(network::Write::Delete(_))) => Some(None),
+        (Ok(()), Write::Network(network::Write::SetGroups { ids, .. })) => Some(Some(ids.clone())),
+        _ => None,
+    };
+    if let Some(groups) = attached {
+        memory.attached.record(target.arn(name), groups);
+    }
     match &result {
         Ok(()) => pending.stored(Some(write)),
         Err(error) if may_have_worked(error) => drop(pending),

@@ -1,9 +1,12 @@
 //! The attributes of load balancers and target groups, as flat maps under AWS's own names.
 
-use cloud_api::{Annotations, Change, Error, Result, Tags};
+use std::collections::BTreeMap;
+
+use cloud_api::{Annotations, Change, Error, Result, Service, Tags};
 
 use super::annotations::{self as a, flag, number, pairs};
-use super::spec::Kind;
+use super::external;
+use super::spec::{Kind, Listener};
 
 pub(super) const CROSS_ZONE: &str = "CrossZoneLoadBalancing.Enabled";
 pub(super) const LOG: &str = "AccessLog.Enabled";
@@ -14,8 +17,8 @@ pub(super) const DRAINING: &str = "ConnectionDraining.Enabled";
 pub(super) const DRAINING_TIMEOUT: &str = "ConnectionDraining.Timeout";
 pub(super) const IDLE_TIMEOUT: &str = "ConnectionSettings.IdleTimeout";
 
-const CLIENT_IP: &str = "preserve_client_ip.enabled";
-const PROXY_V2: &str = "proxy_protocol_v2.enabled";
+pub(super) const CLIENT_IP: &str = "preserve_client_ip.enabled";
+pub(super) const PROXY_V2: &str = "proxy_protocol_v2.enabled";
 
 /// Values by name. What is not named is left as it is.
 pub(super) type Attributes = Tags;
@@ -62,18 +65,36 @@ pub(super) fn initial(kind: Kind) -> Attributes {
     of_balancer(Annotations::new(&Tags::new()), kind).unwrap_or_default()
 }
 
-pub(super) fn of_target_groups(annotations: Annotations, udp: bool) -> Result<Attributes> {
-    let attributes = pairs(annotations, &a::TARGET_ATTRIBUTES);
-    for (key, value) in &attributes {
-        if ![CLIENT_IP, PROXY_V2].contains(&key.as_str()) || value.parse::<bool>().is_err() {
-            return Err(a::TARGET_ATTRIBUTES.refuse(&format!("{key}={value}")));
+pub(super) fn proxies_all_ports(annotations: Annotations) -> Result<bool> {
+    Ok(annotations.parse(&a::PROXY, |text| (text == "*").then_some(()))?.is_some())
+}
+
+/// The attributes of each listener's target group, by the listener's port.
+pub(super) fn of_target_groups(
+    service: &Service,
+    listeners: &[Listener],
+) -> Result<BTreeMap<i32, Attributes>> {
+    let is_external = external::is_selected(service);
+    let mut all = BTreeMap::new();
+    for listener in listeners {
+        let mut attributes = pairs(Annotations::new(&service.annotations), &a::TARGET_ATTRIBUTES);
+        if is_external {
+            external::complete_target_attributes(service, listener.port, &mut attributes)?;
         }
-        if udp && key == CLIENT_IP && value == "false" {
-            let name = a::TARGET_ATTRIBUTES.name;
-            return Err(Error::invalid(format!("{name}: {key} cannot be false for UDP ports")));
+        for (key, value) in &attributes {
+            let is_flag = [CLIENT_IP, PROXY_V2].contains(&key.as_str());
+            let is_valid = if is_flag { value.parse::<bool>().is_ok() } else { is_external };
+            if !is_valid {
+                return Err(a::TARGET_ATTRIBUTES.refuse(&format!("{key}={value}")));
+            }
+            if listener.carries("udp") && key == CLIENT_IP && value == "false" {
+                let name = a::TARGET_ATTRIBUTES.name;
+                return Err(Error::invalid(format!("{name}: {key} cannot be false for UDP ports")));
+            }
         }
+        all.extend((!attributes.is_empty()).then_some((listener.port, attributes)));
     }
-    Ok(attributes)
+    Ok(all)
 }
 
 /// Those of `wanted` that `actual` has otherwise. An absent value equals an empty one.

@@ -61,14 +61,14 @@ impl Group {
     pub fn to_reassert(&self, wanted: &Rules, going: &Rules) -> Rules {
         let is_at_stake = |rule: &Rule| {
             let opens = |(port, _)| going.keys().any(|going| going.opens(port));
-            self.unlisted.contains(rule) && rule.ports.is_some_and(opens)
+            self.unlisted.contains(rule) && !rule.is_icmp() && rule.ports.is_some_and(opens)
         };
         let rules = wanted.iter().filter(|(rule, _)| is_at_stake(rule));
         rules.map(|(rule, note)| (rule.clone(), note.clone())).collect()
     }
 }
 
-/// Rules to add to (`Create`) or remove from (`Delete`) one group.
+/// Rules to add to (`Create`), describe anew in (`Update`) or remove from (`Delete`) one group.
 #[derive(Clone, Debug)]
 pub(super) struct RuleEdit {
     pub action: Action,
@@ -88,20 +88,25 @@ impl RuleEdit {
         group.unsure.retain(|rule| !self.rules.contains_key(rule));
         group.unlisted.retain(|rule| !self.rules.contains_key(rule));
         group.rules.retain(|rule, _| !self.rules.contains_key(rule));
-        if self.action == Action::Create {
+        if self.action != Action::Delete {
             group.rules.extend(self.rules.clone());
         }
     }
 
     /// One change for each rule. `group` is the group's name for people.
     pub fn changes(&self, group: &str) -> Vec<Change> {
-        let change = |rule: &Rule| {
-            let cuts = self.action == Action::Delete && rule.protocol != "icmp";
-            Change::new(self.action, "security group rule", format!("{rule} in {group}"))
-                .part(Part::Firewall)
-                .impact(if cuts { Impact::InterruptsTraffic } else { Impact::None })
+        let change = |(rule, description): (&Rule, &String)| {
+            let change =
+                Change::new(self.action, "security group rule", format!("{rule} in {group}"));
+            match self.action {
+                Action::Update => change.field("Description", "", description),
+                Action::Delete if !rule.is_icmp() => {
+                    change.part(Part::Firewall).impact(Impact::InterruptsTraffic)
+                }
+                _ => change.part(Part::Firewall),
+            }
         };
-        self.rules.keys().map(change).collect()
+        self.rules.iter().map(change).collect()
     }
 }
 
@@ -110,13 +115,28 @@ pub(super) type Groups = BTreeMap<String, Arc<Group>>;
 
 impl Rule {
     pub fn port(protocol: &str, port: i32, range: &str) -> Self {
-        let source = Source::Range(range.into());
+        Self::new(protocol, port, Source::Range(range.into()))
+    }
+
+    pub fn new(protocol: &str, port: i32, source: Source) -> Self {
         Self { protocol: protocol.into(), ports: Some((port, port)), source }
     }
 
-    /// ICMP "fragmentation needed", without which large packets vanish.
-    pub fn path_mtu(source: Source) -> Self {
-        Self { protocol: "icmp".into(), ports: Some((3, 4)), source }
+    /// The ICMP message without which large packets vanish. `None` if the source has no known family.
+    pub fn path_mtu(source: &Source) -> Option<Self> {
+        let Source::Range(range) = source else { return None };
+        let (protocol, message) =
+            if range.contains(':') { ("icmpv6", (2, 0)) } else { ("icmp", (3, 4)) };
+        Some(Self { protocol: protocol.into(), ports: Some(message), source: source.clone() })
+    }
+
+    fn is_icmp(&self) -> bool {
+        self.protocol.starts_with("icmp")
+    }
+
+    /// Whether it lets traffic of this protocol reach the port.
+    pub fn covers(&self, protocol: &str, port: i32) -> bool {
+        (self.protocol == ALL || self.protocol == protocol) && self.opens(port)
     }
 
     pub fn all_from(group: &str) -> Self {
@@ -125,7 +145,7 @@ impl Rule {
 
     /// Whether it lets TCP or UDP traffic reach the port.
     pub fn opens(&self, port: i32) -> bool {
-        self.protocol != "icmp" && self.ports.is_none_or(|(from, to)| (from..=to).contains(&port))
+        !self.is_icmp() && self.ports.is_none_or(|(from, to)| (from..=to).contains(&port))
     }
 
     /// The group from which this rule admits everything, if it is such a rule.
@@ -143,9 +163,9 @@ impl Rule {
             .set_from_port(self.ports.map(|ports| ports.0))
             .set_to_port(self.ports.map(|ports| ports.1));
         match &self.source {
-            Source::Range(range) if range.contains(':') => {
-                permission.ipv6_ranges(ec2::Ipv6Range::builder().cidr_ipv6(range).build())
-            }
+            Source::Range(range) if range.contains(':') => permission.ipv6_ranges(
+                ec2::Ipv6Range::builder().cidr_ipv6(range).set_description(note).build(),
+            ),
             Source::Range(range) => permission
                 .ip_ranges(ec2::IpRange::builder().cidr_ip(range).set_description(note).build()),
             Source::Group(id) => permission.user_id_group_pairs(
@@ -155,9 +175,9 @@ impl Rule {
                     .set_description(note)
                     .build(),
             ),
-            Source::PrefixList(id) => {
-                permission.prefix_list_ids(ec2::PrefixListId::builder().prefix_list_id(id).build())
-            }
+            Source::PrefixList(id) => permission.prefix_list_ids(
+                ec2::PrefixListId::builder().prefix_list_id(id).set_description(note).build(),
+            ),
         }
         .build()
     }
@@ -169,7 +189,7 @@ impl fmt::Display for Rule {
             &self.source;
         match (self.protocol.as_str(), self.ports) {
             (ALL, _) => write!(f, "all traffic"),
-            ("icmp", Some((kind, code))) => write!(f, "icmp {kind}/{code}"),
+            (icmp, Some((kind, code))) if self.is_icmp() => write!(f, "{icmp} {kind}/{code}"),
             (protocol, Some((from, to))) if from == to => write!(f, "{protocol} {from}"),
             (protocol, Some((from, to))) => write!(f, "{protocol} {from}-{to}"),
             (protocol, None) => write!(f, "protocol {protocol}"),
@@ -220,20 +240,28 @@ fn group(group: &ec2::SecurityGroup) -> Group {
     Group { id, name, tags: from_ec2_tags(group.tags()), rules, owners, ..Group::default() }
 }
 
-/// Authorizes (`Create`) or revokes (`Delete`) all of the rules, or none.
+/// Authorizes (`Create`), describes (`Update`) or revokes (`Delete`) all of the rules, or none.
 pub(super) async fn edit(
     apis: &Apis,
     action: Action,
     group: &Group,
     rules: Vec<(Rule, String)>,
 ) -> Result<()> {
-    let adds = action == Action::Create;
+    let describes = action != Action::Delete;
     let permission =
-        |(rule, note): &(Rule, String)| rule.permission(if adds { note } else { "" }, group);
+        |(rule, note): &(Rule, String)| rule.permission(if describes { note } else { "" }, group);
     let permissions = || Some(rules.iter().map(permission).collect());
-    let outcome = if adds {
+    let outcome = if action == Action::Create {
         let call = apis.ec2.call("AuthorizeSecurityGroupIngress", |c| {
             c.authorize_security_group_ingress()
+                .group_id(&group.id)
+                .set_ip_permissions(permissions())
+                .send()
+        });
+        call.await.map(drop)
+    } else if describes {
+        let call = apis.ec2.call("UpdateSecurityGroupRuleDescriptionsIngress", |c| {
+            c.update_security_group_rule_descriptions_ingress()
                 .group_id(&group.id)
                 .set_ip_permissions(permissions())
                 .send()

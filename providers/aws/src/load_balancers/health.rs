@@ -7,22 +7,32 @@ use async_trait::async_trait;
 use aws_sdk_elasticloadbalancing::types::InstanceState;
 use aws_sdk_elasticloadbalancingv2::types::TargetHealthDescription;
 use cloud_api::{
-    Annotations, BackendHealth, Cluster, HealthCheck, Node, Result, Service, Target, TargetState,
+    Annotations, BackendHealth, Cluster, EndpointTarget, HealthCheck, Node, Result, Service,
+    Target, TargetState,
 };
 use futures::FutureExt;
 
 use super::annotations::{PROBE_PATH, TYPE};
 use super::probe::Probe;
-use super::{classic, members, network};
+use super::{classic, external, members, network};
 use crate::account::Account;
 use crate::api::{at_low_priority, text};
 
 pub(crate) struct TargetHealth(pub Arc<Account>);
 
-/// An instance's ID, its state and AWS's reason.
+/// An instance's ID or an IP address, its state and AWS's reason.
 type Found = (String, TargetState, String);
-/// Each health check with its port, if the load balancer exists.
-type Checks = Result<Option<Vec<(Probe, i32, Vec<Found>)>>>;
+
+/// One health check.
+struct Check {
+    probe: Probe,
+    port: i32,
+    found: Vec<Found>,
+    readiness_gate: Option<String>,
+}
+
+/// `None` if the load balancer does not exist.
+type Checks = Result<Option<Vec<Check>>>;
 
 #[async_trait]
 impl BackendHealth for TargetHealth {
@@ -31,8 +41,12 @@ impl BackendHealth for TargetHealth {
         service: &Service,
         cluster: &Cluster,
     ) -> Result<Option<Vec<HealthCheck>>> {
-        let name = service.uid.cloud_name();
-        let wants_network = Annotations::new(&service.annotations).raw(&TYPE) == Some("nlb");
+        let is_external = external::is_selected(service);
+        let hostname = service.ingress.first().map(ToString::to_string).filter(|_| is_external);
+        let name = hostname.as_deref().and_then(external::name_in_hostname);
+        let name = name.map_or_else(|| service.uid.cloud_name(), str::to_owned);
+        let wants_network =
+            is_external || Annotations::new(&service.annotations).raw(&TYPE) == Some("nlb");
         let mut checks = None;
         // A Service whose type annotation was edited still has the other kind.
         for is_network in [wants_network, !wants_network] {
@@ -49,10 +63,15 @@ impl BackendHealth for TargetHealth {
         let with_id = |node| Some((members::instance_of(&self.0.site, Arc::as_ref(node))?, node));
         let nodes: BTreeMap<String, &Arc<Node>> =
             cluster.nodes.iter().filter_map(with_id).collect();
-        let check = |(probe, port, found): (Probe, i32, Vec<Found>)| {
+        let check = |Check { probe, port, found, readiness_gate }| {
             let mut check = HealthCheck::new(&probe.protocol, port.try_into().unwrap_or_default());
             check.path = probe.path;
             check.path_annotation = PROBE_PATH.name;
+            check.readiness_gate = readiness_gate;
+            let endpoint = |(id, state, reason): &Found| {
+                Some(EndpointTarget::new(id.parse().ok()?, *state, reason))
+            };
+            check.endpoints = found.iter().filter_map(endpoint).collect();
             let target =
                 |(id, state, reason)| Some(Target::new(Arc::clone(nodes.get(&id)?), state, reason));
             check.targets = found.into_iter().filter_map(target).collect();
@@ -76,7 +95,7 @@ impl TargetHealth {
         });
         let found = health.await?.instance_states().iter().filter_map(instance).collect();
         let port = probe.port.unwrap_or_default();
-        Ok(Some(vec![(probe, port, found)]))
+        Ok(Some(vec![Check { probe, port, found, readiness_gate: None }]))
     }
 
     async fn network(&self, name: &str) -> Checks {
@@ -91,8 +110,16 @@ impl TargetHealth {
                 c.describe_target_health().target_group_arn(&group.arn).send()
             });
             let health = health.await?;
-            let found = health.target_health_descriptions().iter().filter_map(target).collect();
-            checks.push((group.probe.clone(), group.probed_port(), found));
+            let targets = health.target_health_descriptions();
+            let probed = targets.iter().find_map(|it| it.health_check_port()?.parse().ok());
+            let has_gate = group.has_ip_targets && self.0.site.config.serves_external;
+            checks.push(Check {
+                port: probed.unwrap_or(group.probed_port()),
+                found: targets.iter().filter_map(target).collect(),
+                readiness_gate: has_gate
+                    .then(|| format!("{}{}", external::READINESS_GATE, group.name)),
+                probe: group.probe,
+            });
         }
         Ok(Some(checks))
     }

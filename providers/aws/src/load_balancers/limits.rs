@@ -4,9 +4,8 @@
 use cloud_api::{Error, Result};
 
 use super::annotations::TAGS;
-use super::names;
 use super::plan::Facts;
-use super::spec::{Kind, Spec};
+use super::spec::{Kind, Spec, transports};
 
 const MAX_NETWORK_LISTENERS: usize = 50;
 const MAX_TAGS: usize = 50;
@@ -14,10 +13,11 @@ const MAX_RULES: usize = 1000;
 
 pub(super) fn check(facts: &Facts, spec: &Spec) -> Result<()> {
     let ports = if spec.kind == Kind::Network { spec.listeners.len() } else { 0 };
-    let tags = names::tags(facts.site, facts.service, &spec.user_tags).len();
+    let tags = facts.tags(spec, "", &spec.user_tags).len();
     // Each range has a rule for each port, and one for path MTU discovery.
     let is_guarded = spec.groups.is_empty() || spec.kind == Kind::Network;
-    let rules = if is_guarded { (spec.listeners.len() + 1) * spec.sources.len() } else { 0 };
+    let openings: usize = spec.listeners.iter().map(|it| transports(&it.protocol).len()).sum();
+    let rules = if is_guarded { (openings + 1) * spec.exposure.sources.len() } else { 0 };
     let counts = [
         ("spec.ports", "listeners", ports, MAX_NETWORK_LISTENERS),
         ("spec.loadBalancerSourceRanges", "security group rules", rules, MAX_RULES),

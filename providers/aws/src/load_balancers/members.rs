@@ -7,6 +7,7 @@ use std::time::Duration;
 use cloud_api::{Action, Annotations, Change, Cluster, Impact, Node, Part, Service, Want, Warning};
 
 use super::annotations::{NODE_LABELS, pairs};
+use super::external;
 use super::seen::Seen;
 use crate::account::Site;
 use crate::instances::{Listed, Locator, Machine};
@@ -49,6 +50,13 @@ pub(super) fn instance_of(site: &Site, node: &Node) -> Option<String> {
     }
 }
 
+/// Whether instances are, or should be, among the members.
+pub(super) fn has_instances(service: &Service, seen: &Seen) -> bool {
+    !external::has_ip_targets(service)
+        || seen.classic.is_some()
+        || seen.target_groups.iter().any(|group| !group.has_ip_targets)
+}
+
 /// The instances that a plan looks at: those of the Nodes or, if there is no Node, the targets.
 pub(super) fn instances(
     site: &Site,
@@ -61,10 +69,16 @@ pub(super) fn instances(
         return Vec::new();
     }
     if cluster.nodes.is_empty() {
-        return seen.target_groups.iter().flat_map(|group| group.members.keys().cloned()).collect();
+        let groups = seen.target_groups.iter().filter(|group| !group.has_ip_targets);
+        return groups.flat_map(|group| group.members.keys().map(|(id, _)| id.clone())).collect();
     }
-    let nodes = cluster.nodes.iter().filter(|node| node.backend || node.draining);
-    nodes.filter_map(|node| instance_of(site, node)).collect()
+    let mut nodes = external::nodes_of_pods(cluster, service);
+    if has_instances(service, seen) {
+        nodes.extend(
+            cluster.nodes.iter().map(|node| &**node).filter(|it| it.backend || it.draining),
+        );
+    }
+    nodes.into_iter().filter_map(|node| instance_of(site, node)).collect()
 }
 
 /// Whether a Node has the labels that the Service asks for.

@@ -8,6 +8,7 @@ use std::time::Duration;
 use cloud_kit::{Observed, Overlay, PendingWrite};
 use tokio::time::Instant;
 
+use super::external::Neighbours;
 use super::groups::{Groups, Rule};
 use super::seen::{Seen, Uses};
 use super::steps::Write;
@@ -15,7 +16,7 @@ use super::steps::Write;
 /// What the cloud said about one Service.
 #[derive(Clone, Debug)]
 pub(super) struct Read {
-    /// The load balancer's name.
+    /// The Service's cloud name, which is its load balancer's unless it is external.
     pub name: String,
     /// When the earliest of its calls began.
     pub began: Instant,
@@ -29,7 +30,8 @@ pub(super) struct Read {
 type Serial = (String, u64);
 
 pub(super) struct Memory {
-    /// Each load balancer's writes in order, but for those of rules.
+    /// Each load balancer's writes in order, but for those of rules. Those of the shared group go
+    /// by no name.
     journal: Overlay<Serial, Write>,
     serial: AtomicU64,
     /// The description of each rule, by group. All Services write the Nodes' groups.
@@ -38,6 +40,8 @@ pub(super) struct Memory {
     /// The load balancers of which a rule was not there to be revoked. Somebody may have edited it
     /// into another, which reads need not show yet.
     pub missed: Overlay<String, ()>,
+    /// The security groups of each network load balancer, by ARN.
+    pub attached: Overlay<String, Vec<String>>,
 }
 
 impl Memory {
@@ -48,25 +52,31 @@ impl Memory {
             rules: Overlay::new(read_lag),
             uses: Overlay::new(read_lag),
             missed: Overlay::new(read_lag),
+            attached: Overlay::new(read_lag),
         }
     }
 
     pub fn begin(&self, name: &str, write: &Write) -> PendingWrite<'_, Serial, Write> {
         let serial = self.serial.fetch_add(1, Ordering::Relaxed);
+        let name = if matches!(write, Write::SharedGroup(_)) { "" } else { name };
         self.journal.begin((name.into(), serial), Some(write.clone()))
     }
 
     /// Each state that the Service's resources may be in. In the first, no write of unknown outcome
     /// has had an effect, and in each of the others one has. `simulated` are a dry run's writes.
     pub fn outcomes(&self, read: &Read, simulated: &[Write]) -> Vec<Seen> {
-        let range = (read.name.clone(), 0)..=(read.name.clone(), u64::MAX);
-        let journal = self.journal.view_all(range, BTreeMap::new(), read.began);
+        let writes_of = |name: &str| {
+            let range = (name.to_owned(), 0)..=(name.to_owned(), u64::MAX);
+            self.journal.view_all(range, BTreeMap::new(), read.began)
+        };
+        let mut journal = writes_of("");
+        journal.append(&mut writes_of(&read.name));
         let mut outcomes = vec![read.seen.clone()];
         for entry in journal.values() {
             let Some(write) = entry.versions().next() else { continue };
             match (entry, write.existence()) {
                 (Observed::Settled(_), _) => {
-                    outcomes.iter_mut().for_each(|seen| seen.fold(&read.name, write));
+                    outcomes.iter_mut().for_each(|seen| seen.fold(write));
                 }
                 // Its ID is not known, so only a read can tell more.
                 (_, Some((label, true))) => {
@@ -76,16 +86,18 @@ impl Memory {
                 }
                 _ => {
                     let mut seen = outcomes[0].clone();
-                    seen.fold(&read.name, write);
+                    seen.fold(write);
                     outcomes.push(seen);
                 }
             }
         }
         let others = self.others(read);
+        let neighbours = self.neighbours(read);
         for seen in &mut outcomes {
+            seen.neighbours = neighbours.clone();
             self.put_rules_over(&mut seen.groups, read.began);
             seen.others = others.clone();
-            simulated.iter().for_each(|write| seen.fold(&read.name, write));
+            simulated.iter().for_each(|write| seen.fold(write));
         }
         outcomes
     }
@@ -118,6 +130,18 @@ impl Memory {
                 group.unsure.extend((!known.surely(|rule| rule.is_some())).then_some(rule));
             }
         }
+    }
+
+    fn neighbours(&self, read: &Read) -> Arc<Neighbours> {
+        let mut neighbours = read.seen.neighbours.clone();
+        if !neighbours.groups.is_empty() {
+            let all = self.attached.view_all(.., neighbours.groups.clone(), read.began);
+            let known = |(arn, groups): (_, Observed<_>)| Some((arn, groups.settled().cloned()?));
+            let groups = &mut Arc::make_mut(&mut neighbours).groups;
+            *groups = all.into_iter().filter_map(known).collect();
+            groups.retain(|arn, _| read.seen.network.as_ref().is_none_or(|own| own.arn != *arn));
+        }
+        neighbours
     }
 
     fn others(&self, read: &Read) -> Uses {

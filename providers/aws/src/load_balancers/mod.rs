@@ -9,11 +9,13 @@
 //! | `order` | Picks those that are safe now |
 //! | `apply` | Turns a write into calls |
 //! | `reconciler` | Ties them to the kit's driver |
+//! | `external` | Adds what differs for the Services of aws-load-balancer-controller |
 
 mod annotations;
 mod apply;
 mod attributes;
 mod classic;
+mod external;
 mod groups;
 mod health;
 mod inspection;

@@ -9,6 +9,7 @@ use crate::account::Site;
 const HASH_BYTES: usize = 5;
 pub(super) const SERVICE_TAG: &str = "kubernetes.io/service-name";
 pub(super) const CLASSIC_GROUP: &str = "k8s-elb-";
+pub(super) const NETWORK_GROUP_DESCRIPTION: &str = "[k8s] Managed SecurityGroup for LoadBalancer";
 
 /// The tags of a load balancer, its target groups and its listeners.
 pub(super) fn tags(site: &Site, service: &Service, user_tags: &Tags) -> Tags {
@@ -34,7 +35,7 @@ pub(super) fn prefix(service: &Service) -> String {
     format!("k8s-{}-{}-", short(&service.namespace), short(&service.name))
 }
 
-fn hashed(service: &Service, digest: &[u8]) -> String {
+pub(super) fn hashed(service: &Service, digest: &[u8]) -> String {
     prefix(service) + &hex::encode(digest.get(..HASH_BYTES).unwrap_or_default())
 }
 

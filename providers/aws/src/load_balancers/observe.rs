@@ -13,13 +13,14 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::classic::{self, Classic};
+use super::external::{self, Neighbours, Stacks};
 use super::groups::{self, Groups};
 use super::memory::{Memory, Read};
 use super::network::{self, Network, TargetGroup};
 use super::seen::{Seen, Uses};
-use super::spec::{self, Kind, Spec};
+use super::spec::{Kind, Spec};
 use super::subnets::{self, Subnet};
-use crate::account::Account;
+use crate::account::{Account, Site};
 use crate::api::Tolerate;
 
 pub(super) const TAGGED_PER_CALL: usize = 20;
@@ -41,12 +42,45 @@ struct Listings {
     target_groups: Vec<TargetGroup>,
     groups: Arc<Groups>,
     uses: Arc<BTreeMap<String, Uses>>,
+    /// An error if the tags that tell the external load balancers may not be read.
+    neighbours: Result<Arc<Neighbours>>,
+}
+
+impl Listings {
+    /// The Service's network load balancers and their target groups. Where it has one of each type,
+    /// that of its present type comes first, and only a deletion is shown the other's groups.
+    fn network_of(&self, site: &Site, query: &Query, seen: &mut Seen) {
+        let service = &*query.service;
+        let stack = external::stack(&site.config, &query.cluster, service);
+        let is_in_stack = |other: &Option<String>| other.is_some() && *other == stack;
+        let tagged = self.network.values().find(|lb| is_in_stack(&lb.stack));
+        let mut both = [self.network.get(&service.uid.cloud_name()), tagged];
+        if external::is_selected(service) {
+            both.reverse();
+        }
+        let mut both = both.into_iter().flatten().cloned();
+        seen.network = both.next();
+        seen.second_network = both.next();
+
+        let is_free_or_ours = |group: &&TargetGroup| {
+            let user = group.balancer.as_ref().and_then(|name| self.network.get(name));
+            is_in_stack(&group.stack) && user.is_none_or(|lb| is_in_stack(&lb.stack))
+        };
+        seen.target_groups =
+            network::of_service(site, &query.cluster, service, &self.target_groups);
+        seen.target_groups.extend(self.target_groups.iter().filter(is_free_or_ours).cloned());
+        if let Some(second) = seen.second_network.as_ref().filter(|_| service.want == Want::Present)
+        {
+            seen.target_groups.retain(|group| group.balancer.as_ref() != Some(&second.name));
+        }
+    }
 }
 
 pub(super) struct Observer {
     account: Arc<Account>,
     listings: SharedRead<Listings>,
     subnets: SharedRead<Vec<Subnet>>,
+    stacks: Stacks,
     tags: Writer<String, Tags>,
     /// The user's tags as of each load balancer's last full sync. They stand in for tags that may
     /// not be read.
@@ -60,6 +94,7 @@ impl Observer {
             account,
             listings: SharedRead::new(SPACING),
             subnets: SharedRead::new(SPACING),
+            stacks: Stacks::default(),
             tags: Writer::default(),
             user_tags: Mutex::default(),
             warned_of_tags: AtomicBool::new(false),
@@ -68,12 +103,19 @@ impl Observer {
 
     async fn list(&self) -> Result<Listings> {
         let account = &*self.account;
-        let (classic, network, target_groups, groups) = try_join!(
+        let (classic, (mut network, attached), mut target_groups, groups) = try_join!(
             classic::list(&account.apis),
-            network::list(&account.apis),
+            network::list_all(&account.apis),
             network::list_target_groups(account),
             groups::list(account),
         )?;
+        let mut neighbours = Ok(Arc::default());
+        if account.site.config.serves_external {
+            match self.stacks.label(account, &mut network, &mut target_groups, attached).await {
+                Err(error) if error.kind() != ErrorKind::Denied => return Err(error),
+                labelled => neighbours = labelled.map(Arc::new),
+            }
+        }
         let mut uses = BTreeMap::<_, Uses>::new();
         for (name, lb) in &classic {
             uses.entry(name.clone()).or_default().groups.extend(lb.groups.iter().cloned());
@@ -83,14 +125,16 @@ impl Observer {
                 uses.entry(name.clone()).or_default().add_probe(group);
             }
         }
-        Ok(Listings { classic, network, target_groups, groups: groups.into(), uses: uses.into() })
+        let (groups, uses) = (groups.into(), uses.into());
+        Ok(Listings { classic, network, target_groups, groups, uses, neighbours })
     }
 
     pub async fn read(&self, query: &Query, memory: &Memory) -> Result<Read> {
         let (service, name) = (&*query.service, query.service.uid.cloud_name());
         let is_wanted = service.want == Want::Present;
         let subnets = async {
-            if !is_wanted {
+            // The rules that other external Services want depend on their subnets.
+            if !is_wanted && !self.account.site.config.serves_external {
                 return Ok(Arc::default());
             }
             Ok(self.subnets.get(query.since, subnets::list(&self.account)).await?.value)
@@ -105,7 +149,10 @@ impl Observer {
         let (listings, subnets) =
             match try_join!(self.listings.get(query.since, self.list()), subnets) {
                 // Where another controller makes all load balancers, we may have no right to look.
-                Err(error) if error.kind() == ErrorKind::Denied && spec::is_elsewhere(service) => {
+                Err(error)
+                    if error.kind() == ErrorKind::Denied
+                        && external::is_elsewhere(service, &self.account.site.config) =>
+                {
                     return Ok(read);
                 }
                 both => both?,
@@ -115,12 +162,15 @@ impl Observer {
         read.uses = all.uses.clone();
         read.seen = Seen {
             classic: all.classic.get(&name).cloned(),
-            network: all.network.get(&name).cloned(),
-            target_groups: network::of_service(site, &query.cluster, service, &all.target_groups),
+            neighbours: match &all.neighbours {
+                Err(denied) if external::is_selected(service) => return Err(denied.clone()),
+                neighbours => neighbours.clone().unwrap_or_default(),
+            },
             groups: all.groups.clone(),
             subnets,
             ..Seen::default()
         };
+        all.network_of(site, query, &mut read.seen);
         if !is_wanted {
             self.user_tags.lock().remove(&name);
         } else {
@@ -150,9 +200,9 @@ impl Observer {
                 Some((spec, name)) if spec.kind == Kind::Classic => {
                     (Some(classic::attributes(apis, name).await?), Vec::new())
                 }
-                Some((_, arn)) => {
-                    let both =
-                        try_join!(network::attributes(apis, arn), network::listeners(apis, arn))?;
+                Some((spec, arn)) => {
+                    let listeners = network::listeners(apis, arn, spec);
+                    let both = try_join!(network::attributes(apis, arn), listeners)?;
                     (Some(both.0), both.1)
                 }
                 None => (None, Vec::new()),
@@ -196,7 +246,7 @@ impl Observer {
         let attributes = async {
             let read = network::target_attributes(apis, &group.arn);
             let is_obsolete =
-                |g: &TargetGroup, spec: &Spec| !spec.listeners.iter().any(|l| g.serves(l));
+                |g: &TargetGroup, spec: &Spec| !spec.listeners.iter().any(|l| g.serves(spec, l));
             match spec.filter(|spec| spec.kind == Kind::Network) {
                 Some(spec) if !spec.target_attributes.is_empty() => read.await.map(Some),
                 Some(spec)

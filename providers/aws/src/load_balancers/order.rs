@@ -30,15 +30,17 @@ pub(super) type Setbacks = BTreeMap<String, (Setback, Error)>;
 
 /// `write` is `None` for a read.
 pub(super) fn setback(write: Option<&Write>, error: &Error, read_lag: Duration) -> Option<Setback> {
+    use own_group::Write::Delete;
     let code = error.code()?;
     let missing = code.ends_with("NotFound") || code == "InvalidSecurityGroup";
     let Some(write) = write else {
         return missing.then_some(Setback::Wait(read_lag + CATCH_UP));
     };
     Some(match (write, code) {
-        (Write::Group(own_group::Write::Delete { .. }), "DependencyViolation") => {
-            Setback::Wait(GROUP_RELEASE)
-        }
+        (
+            Write::Group(Delete { .. }) | Write::SharedGroup(Delete { .. }),
+            "DependencyViolation",
+        ) => Setback::Wait(GROUP_RELEASE),
         // The group exists, and only a read can tell its ID.
         (_, "InvalidGroup.Duplicate") => Setback::Wait(read_lag + CATCH_UP),
         (Write::Network(network::Write::DeleteTargetGroup(_)), "ResourceInUse") => {
@@ -158,7 +160,7 @@ fn makes_room(removal: &Write, refused: &Write) -> bool {
         (Write::Rules(old), Write::Rules(new)) => {
             old.action == Action::Delete && old.group == new.group
         }
-        (Write::Network(Deregister(old, _)), Write::Network(Register(new, ..))) => old == new,
+        (Write::Network(Deregister(old, _)), Write::Network(Register(new, _))) => old == new,
         (Write::Network(Unlisten(_)), Write::Network(Listen(..))) => true,
         (
             Write::Classic(classic::Write::Unlisten(_)),

@@ -4,13 +4,13 @@ use cloud_api::{
     Action, Change, Cluster, Error, Impact, Part, Result, Scope, Service, Tags, Uid, Want,
 };
 
-use super::annotations::{INTERNAL, TYPE};
+use super::annotations::TYPE;
 use super::attributes::{self, Attributes};
 use super::members::{Backends, Machines};
 use super::seen::Seen;
 use super::spec::{Kind, Spec};
-use super::steps::{Plan, listed};
-use super::{classic, names, network, node_rules, own_group};
+use super::steps::{Plan, Write, listed};
+use super::{classic, external, names, network, node_rules, own_group};
 use crate::account::Site;
 
 /// All that a plan is made from, but for the [`Spec`], which an invalid Service lacks.
@@ -18,7 +18,7 @@ pub(super) struct Facts<'a> {
     pub site: &'a Site,
     pub cluster: &'a Cluster,
     pub service: &'a Service,
-    /// The load balancer's name.
+    /// The load balancer's name, or the one that it will get.
     pub name: String,
     pub seen: &'a Seen,
     /// `None` leaves the members as they are.
@@ -46,6 +46,17 @@ pub(super) fn of(facts: &Facts, spec: Result<&Spec, &Error>, scope: Scope) -> Pl
 fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
     super::limits::check(facts, spec)?;
     let mut plan = Plan::default();
+    if facts.seen.network.as_ref().is_some_and(|lb| lb.stack.is_some() != spec.external.is_some()) {
+        return Err(Error::invalid(format!(
+            "{}: the Service has a network load balancer of another type; restore the annotation, \
+             or make a new Service",
+            TYPE.name
+        )));
+    }
+    if let Some(lb) = &facts.seen.second_network {
+        let why = format!("the Service also has {}, which stays until it is deleted", lb.hostname);
+        plan.warn("SecondLoadBalancer", why);
+    }
     let other = if spec.kind == Kind::Classic { Kind::Network } else { Kind::Classic };
     match (facts.seen.hostname(spec.kind), facts.seen.hostname(other)) {
         (None, Some(_)) => {
@@ -69,7 +80,23 @@ fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
         Kind::Classic => classic::ensure(facts, spec, &mut plan)?,
         Kind::Network => network::ensure(facts, spec, &mut plan)?,
     }
-    Ok(plan)
+    if spec.external.is_none() && facts.seen.second_network.is_none() {
+        external::release(facts, &mut plan);
+    }
+    match plan.overexposure.take().filter(|_| plan.writes.iter().any(|it| opens_a_port(&it.write)))
+    {
+        Some(why) => Err(Error::invalid(why)),
+        None => Ok(plan),
+    }
+}
+
+fn opens_a_port(write: &Write) -> bool {
+    use {classic::Write as Classic, network::Write as Network};
+    matches!(
+        write,
+        Write::Classic(Classic::Create { .. } | Classic::Listen(_))
+            | Write::Network(Network::Listen(..) | Network::SetDualStack(true))
+    )
 }
 
 /// Moves only the members, and the rules that admit traffic to them.
@@ -88,10 +115,11 @@ fn delete(facts: &Facts) -> Plan {
     network::delete(facts, &mut plan);
     own_group::remove(facts, Kind::Classic, &mut plan);
     own_group::remove(facts, Kind::Network, &mut plan);
+    external::release(facts, &mut plan);
     plan
 }
 
-fn scheme(internal: bool) -> &'static str {
+pub(super) fn scheme(internal: bool) -> &'static str {
     if internal { "internal" } else { "internet-facing" }
 }
 
@@ -106,10 +134,18 @@ impl Facts<'_> {
         [self.service].into_iter().chain(all).find(has_port).map(|service| &service.uid)
     }
 
+    /// The tags of a new resource. `resource` is what aws-load-balancer-controller calls it.
+    pub fn tags(&self, spec: &Spec, resource: &str, user_tags: &Tags) -> Tags {
+        match spec.external {
+            Some(_) => external::tags(self.site, self.service, resource, user_tags),
+            None => names::tags(self.site, self.service, user_tags),
+        }
+    }
+
     /// The user's tags that an existing load balancer lacks.
     pub fn new_tags(&self, spec: &Spec) -> Tags {
         let Some(actual) = &self.seen.tags else { return Tags::new() };
-        let ours = names::tags(self.site, self.service, &Tags::new());
+        let ours = self.tags(spec, "", &Tags::new());
         let mut new = spec.user_tags.clone();
         new.retain(|key, value| !ours.contains_key(key) && actual.get(key) != Some(value));
         new
@@ -130,11 +166,23 @@ impl Facts<'_> {
     }
 
     pub fn check_scheme(&self, spec: &Spec, internal: bool, plan: &mut Plan) {
-        if spec.internal != internal {
-            let (name, is, wanted) = (INTERNAL.name, scheme(internal), scheme(spec.internal));
-            let why =
-                format!("{name}: the load balancer stays {is}; only a new Service can be {wanted}");
+        let asked = spec.exposure.scheme_annotation.filter(|_| spec.exposure.internal != internal);
+        let Some(name) = asked else { return };
+        let (is, wanted) = (scheme(internal), scheme(!internal));
+        let why =
+            format!("{name}: the load balancer stays {is}; only a new Service can be {wanted}");
+        if internal {
             plan.unmet("ImmutableSetting", why);
+        } else {
+            plan.overexposed("ImmutableSetting", why);
+        }
+    }
+
+    /// Takes note that nothing of ours keeps out the sources that the Service does not name.
+    pub fn cannot_restrict(&self, spec: &Spec, why: &str, plan: &mut Plan) {
+        if spec.exposure.is_restricted {
+            let message = format!("the source ranges and prefix lists cannot be enforced: {why}");
+            plan.overexposed("SourceRangesIgnored", message);
         }
     }
 
@@ -142,7 +190,7 @@ impl Facts<'_> {
         let had_address = !self.service.ingress.is_empty();
         Change::new(Action::Create, spec.kind.to_string(), &self.name)
             .part(Part::Address)
-            .field("Scheme", "", scheme(spec.internal))
+            .field("Scheme", "", scheme(spec.exposure.internal))
             .field("Subnets", "", listed(subnets))
             .field("SecurityGroups", "", listed(groups))
             .impact(if had_address { Impact::ChangesAddress } else { Impact::None })

@@ -1,8 +1,9 @@
 //! The health check that a Service asks for.
 
-use cloud_api::{Annotations, Result, Service, TrafficPolicy, Warning};
+use cloud_api::{Annotations, Error, Result, Service, TrafficPolicy, Warning};
 
 use super::annotations::{self as a, number};
+use super::external;
 use super::spec::Kind;
 use crate::config::Config;
 
@@ -21,6 +22,8 @@ pub(super) struct Probe {
     pub timeout: Option<i32>,
     pub healthy: i32,
     pub unhealthy: i32,
+    /// The HTTP status codes that pass. Empty leaves them to AWS.
+    pub codes: String,
 }
 
 impl Probe {
@@ -33,10 +36,16 @@ impl Probe {
         let annotations = Annotations::new(&service.annotations);
         let classic = kind == Kind::Classic;
         let local = match service.traffic_policy {
+            _ if external::has_ip_targets(service) => None,
             TrafficPolicy::Local { health_check_port } => Some((health_check_port, "/healthz")),
             _ => None,
         };
-        let shared = config.shared_probe.as_ref().map(|(port, path)| (*port, path.as_str()));
+        let is_external = external::is_selected(service);
+        let shared = config
+            .shared_probe
+            .as_ref()
+            .filter(|_| !is_external)
+            .map(|(port, path)| (*port, path.as_str()));
         let backend = annotations.text(&a::BACKEND).map(str::to_lowercase);
         let (protocol, port, path) = match local.or(shared) {
             Some((port, path)) => ("HTTP", Some(port.into()), path),
@@ -48,6 +57,7 @@ impl Probe {
         let (interval, healthy, unhealthy) = match (classic, local) {
             (true, _) => (10, 2, 6),
             (false, Some(_)) => (10, 2, 2),
+            (false, None) if is_external => (10, 3, 3),
             (false, None) => (30, 3, 3),
         };
         // Go never read an NLB's timeout, so a Service that it served may have any.
@@ -62,11 +72,12 @@ impl Probe {
             path: path.into(),
             interval: number(annotations, &a::PROBE_INTERVAL, 5..=300)?.unwrap_or(interval),
             timeout: timeout.or(classic.then_some(5)),
+            codes: String::new(),
             healthy: number(annotations, &a::HEALTHY, 2..=10)?.unwrap_or(healthy),
             unhealthy: number(annotations, &a::UNHEALTHY, 2..=10)?.unwrap_or(unhealthy),
         };
         if classic || local.is_some() || shared.is_none() {
-            probe.aim(annotations, classic)?;
+            probe.aim(service, classic)?;
             // The shared probe's path is not one that the application answers.
             if let (None, None, Some((port, _))) = (probe.port, local, shared) {
                 let why = "the shared probe keeps its own port";
@@ -88,11 +99,27 @@ impl Probe {
             }
             _ => {}
         }
+        if is_external {
+            probe.complete_external(annotations, if local.is_some() { 6 } else { 10 })?;
+        }
         Ok(probe)
     }
 
+    /// aws-load-balancer-controller leaves no setting to AWS.
+    fn complete_external(&mut self, annotations: Annotations, timeout: i32) -> Result<()> {
+        let fitting = if timeout > self.interval { self.interval - 1 } else { timeout };
+        self.timeout.get_or_insert(fitting);
+        if self.protocol.starts_with("HTTP") {
+            let is_code = |code: &str| code.parse().is_ok_and(|n: u16| (200..600).contains(&n));
+            let codes = |text| Some(text).filter(|text: &&str| text.split([',', '-']).all(is_code));
+            self.codes = annotations.parse(&a::PROBE_CODES, codes)?.unwrap_or("200-399").into();
+        }
+        Ok(())
+    }
+
     /// Applies the annotations that say where to probe.
-    fn aim(&mut self, annotations: Annotations, classic: bool) -> Result<()> {
+    fn aim(&mut self, service: &Service, classic: bool) -> Result<()> {
+        let annotations = Annotations::new(&service.annotations);
         let known =
             |p: &String| matches!(&**p, "TCP" | "HTTP" | "HTTPS") || (classic && p == "SSL");
         if let Some(protocol) =
@@ -100,8 +127,16 @@ impl Probe {
         {
             self.protocol = protocol;
         }
-        if annotations.text(&a::PROBE_PORT) == Some(TRAFFIC_PORT) {
+        let asked = annotations.text(&a::PROBE_PORT);
+        let named = service.ports.iter().find(|port| Some(&*port.name) == asked);
+        if asked == Some(TRAFFIC_PORT) {
             self.port = None;
+        } else if let Some(port) = named.filter(|_| external::is_selected(service)) {
+            let to_pods = external::has_ip_targets(service);
+            let number = if to_pods { port.target_port } else { port.node_port };
+            let name = a::PROBE_PORT.name;
+            let why = || format!("{name}: the port {} has no number on the targets", port.name);
+            self.port = Some(number.ok_or_else(|| Error::invalid(why()))?.into());
         } else {
             self.port = number(annotations, &a::PROBE_PORT, 1..=65535)?.or(self.port);
         }
@@ -123,7 +158,9 @@ impl Probe {
     /// Adds to `change` the fields in which `new` differs from `self`.
     pub fn compare(&self, new: &Self, change: cloud_api::Change) -> cloud_api::Change {
         let seconds = |timeout: Option<i32>| timeout.map(|s| s.to_string()).unwrap_or_default();
+        let codes = if new.codes.is_empty() { &self.codes } else { &new.codes };
         change
+            .field("Matcher", &self.codes, codes)
             .field("Protocol", &self.protocol, &new.protocol)
             .field("Port", self.port_text(), new.port_text())
             .field("Path", &self.path, &new.path)

@@ -5,7 +5,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use cloud_api::{
-    Annotations, Cluster, Error, Mode, NodeFilter, Report, Result, Scope, Service, State, Want,
+    Annotations, Cluster, Error, Membership, Mode, NodeFilter, OtherController, Report, Result,
+    Scope, Service, State, Want,
 };
 use cloud_kit::{Next, Pass, Reconciler, Recovery, Step, Task};
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use tokio::time::Instant;
 
 use super::annotations::{NODE_LABELS, pairs};
 use super::apply::{Target, apply};
+use super::external;
 use super::members::{self, Backends};
 use super::memory::{Memory, Read};
 use super::observe::{Observer, Query};
@@ -22,8 +24,8 @@ use super::plan::{self, Facts};
 use super::progress::{Call, Progress, READ, Reply, Request, Wanted};
 use super::rule_writer::RuleWriter;
 use super::seen::Seen;
-use super::spec::{self, Spec};
-use super::steps::{Plan, Planned, Write};
+use super::spec::Spec;
+use super::steps::{Plan, Planned, SHARED_GROUP, Write};
 use crate::account::Account;
 use crate::api::unless_superseded;
 
@@ -38,15 +40,6 @@ pub(crate) struct Balancers {
     pub(super) waiting: Mutex<HashMap<String, Instant>>,
 }
 
-/// The state of a Service that needs no call.
-pub(super) fn without_work(task: &Task<Wanted>) -> Option<State> {
-    match (task.service.want, task.scope) {
-        (Want::Absent, Scope::Everything) => None,
-        (Want::Absent, _) => Some(State::Ready(task.service.ingress.clone())),
-        _ => spec::is_elsewhere(&task.service).then_some(State::Elsewhere),
-    }
-}
-
 impl Balancers {
     pub fn new(account: Arc<Account>) -> Self {
         Self {
@@ -57,6 +50,19 @@ impl Balancers {
             waiting: Mutex::default(),
             account,
         }
+    }
+
+    /// The state of a Service that needs no call.
+    pub(super) fn without_work(&self, task: &Task<Wanted>) -> Option<State> {
+        match (task.service.want, task.scope) {
+            (Want::Absent, Scope::Everything) => None,
+            (Want::Absent, _) => Some(State::Ready(task.service.ingress.clone())),
+            _ => self.is_elsewhere(&task.service).then_some(State::Elsewhere),
+        }
+    }
+
+    fn is_elsewhere(&self, service: &Service) -> bool {
+        external::is_elsewhere(service, &self.account.site.config)
     }
 
     /// Whether the read may not show the last writes of the process before this one.
@@ -74,8 +80,10 @@ impl Balancers {
         read: &Read,
         seen: &Seen,
     ) -> bool {
-        let known = seen.classic.is_some() || seen.network.is_some() || !seen.existence.is_empty();
-        let is_ours = !service.ingress.is_empty() && !spec::is_elsewhere(service);
+        let known = seen.classic.is_some()
+            || seen.network.is_some()
+            || seen.existence.keys().any(|label| label != SHARED_GROUP);
+        let is_ours = !service.ingress.is_empty() && !self.is_elsewhere(service);
         let mut listeners = seen.network.iter().flat_map(|lb| &lb.listeners);
         let lacks_group = listeners.any(|listener| {
             !listener.target.is_empty()
@@ -90,6 +98,18 @@ impl Balancers {
         missed.settled().is_some() || !seen.maybe_made.is_empty()
     }
 
+    /// `None` if the instances among the members must stay as they are, or none is wanted.
+    pub(super) fn backends(
+        &self,
+        cluster: &Cluster,
+        service: &Service,
+        state: &Progress,
+    ) -> Option<Backends> {
+        let is_needed =
+            state.outcomes.first().is_none_or(|seen| members::has_instances(service, seen));
+        is_needed.then(|| Backends::of(&self.account.site, cluster, service, &state.machines))?
+    }
+
     /// The writes of every possible outcome, so that a write of unknown outcome is sent again, or
     /// its undoing is.
     pub(super) fn plan(
@@ -100,19 +120,25 @@ impl Balancers {
         state: &Progress,
     ) -> Plan {
         let (site, service) = (&self.account.site, &*task.service);
-        let backends = Backends::of(site, cluster, service, &state.machines);
-        let plan_for = |seen| {
+        let backends = self.backends(cluster, service, state);
+        let spec = task.wanted.spec.as_deref();
+        let external = spec.ok().filter(|spec| spec.external.is_some());
+        let plan_for = |seen: &Seen| {
+            let name = seen.network.as_ref().map(|lb| lb.name.clone());
+            let name = name.or_else(|| Some(external::balancer_name(site, service, external?)));
             let facts = Facts {
                 site,
                 cluster,
                 service,
-                name: service.uid.cloud_name(),
+                name: name
+                    .filter(|_| seen.classic.is_none())
+                    .unwrap_or_else(|| service.uid.cloud_name()),
                 seen,
                 backends: backends.as_ref(),
                 machines: &state.machines,
                 waits: mode == Mode::Apply,
             };
-            plan::of(&facts, task.wanted.spec.as_deref(), task.scope)
+            plan::of(&facts, spec, task.scope)
         };
         let mut plan = order::merge(state.outcomes.iter().map(plan_for).collect());
         if let Some(distrusted) = &state.distrusted {
@@ -183,8 +209,9 @@ impl Reconciler for Balancers {
 
     fn next(&self, pass: &Pass<Wanted>, state: &Progress) -> Next<Call> {
         // A stage ends before the next is planned.
-        let due =
-            pass.tasks().filter(|task| state.calls_under_way == 0 && without_work(task).is_none());
+        let due = pass
+            .tasks()
+            .filter(|task| state.calls_under_way == 0 && self.without_work(task).is_none());
         due.flat_map(|task| self.steps(task, pass, state)).collect::<Vec<_>>().into()
     }
 
@@ -281,5 +308,18 @@ impl Reconciler for Balancers {
         Box::new(move |node| {
             is_selected(node) && members::instance_of(&self.account.site, node).is_some()
         })
+    }
+
+    fn membership(&self, service: &Service) -> Membership {
+        let is_served = self.account.site.config.serves_external;
+        if is_served && external::has_ip_targets(service) {
+            Membership::Endpoints
+        } else {
+            Membership::Nodes
+        }
+    }
+
+    fn other_controller(&self) -> Option<OtherController> {
+        Some(external::controller(self.account.site.config.serves_external))
     }
 }

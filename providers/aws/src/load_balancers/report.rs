@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::order::Setback;
 use super::progress::{Progress, Wanted};
-use super::reconciler::{Balancers, without_work};
+use super::reconciler::Balancers;
 use super::spec::Kind;
 use super::steps::Plan;
 
@@ -25,7 +25,7 @@ impl Balancers {
         pass: &Pass<Wanted>,
         state: &Progress,
     ) -> Report {
-        if let Some(state) = without_work(task) {
+        if let Some(state) = self.without_work(task) {
             return Report::new(Ok(state));
         }
         let mut plan = self.plan(task, pass.cluster, pass.mode, state);

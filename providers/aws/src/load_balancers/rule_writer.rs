@@ -44,7 +44,7 @@ struct Calls<'a> {
 impl MergedWrite<Request, ()> for Calls<'_> {
     async fn write(&self, _group: &str, requests: &[Request]) -> Result<Vec<Result<()>>> {
         let mut answers = vec![Ok(()); requests.len()];
-        for action in [Action::Create, Action::Delete] {
+        for action in [Action::Create, Action::Update, Action::Delete] {
             let (mut merged, mut group) = (Rules::new(), None);
             for ((read, edit), answer) in requests.iter().zip(&mut answers) {
                 if edit.action == action {
@@ -84,6 +84,8 @@ impl Calls<'_> {
                     && !own.ended_before(&key, read.began)
             };
             rules.retain(|rule, _| !is_written(rule));
+        } else if edit.action == Action::Update {
+            rules.retain(|rule, new| group.rules.get(rule).is_some_and(|old| old != new));
         } else if let Some(request) = &edit.request {
             let surplus = request.surplus(&self.account.site, group, &seen.others);
             rules.retain(|rule, _| surplus.contains_key(rule));
@@ -93,7 +95,7 @@ impl Calls<'_> {
         for rule in rules.keys() {
             let key = (group.id.clone(), rule.clone());
             if let Observed::Writing { new, .. } = self.memory.rules.view(&key, None, read.began)
-                && new.is_some() != (edit.action == Action::Create)
+                && new.is_some() == (edit.action == Action::Delete)
                 && self.memory.rules.is_under_way(&key)
             {
                 let why = format!("a slow call is still writing {rule} in {}", group.id);
@@ -109,7 +111,7 @@ impl Calls<'_> {
             Some("InvalidPermission.Duplicate" | "InvalidPermission.NotFound") => true,
             code => action == Action::Delete && code == Some("InvalidGroup.NotFound"),
         };
-        let stored = |description: &String| (action == Action::Create).then(|| description.clone());
+        let stored = |description: &String| (action != Action::Delete).then(|| description.clone());
         let key = |rule: &groups::Rule| (group.id.clone(), rule.clone());
         let begin = |(rule, note)| (rule, self.memory.rules.begin(key(rule), stored(note)));
         let mut pending: std::collections::BTreeMap<_, _> = rules.iter().map(begin).collect();
@@ -120,7 +122,9 @@ impl Calls<'_> {
         let doubtful = outcomes.len() > 1;
         let mut result = Ok(());
         for (some, outcome) in outcomes.drain(..) {
-            if outcome.as_ref().is_err_and(|e| e.code() == Some("InvalidPermission.NotFound")) {
+            let is_absent =
+                outcome.as_ref().is_err_and(|e| e.code() == Some("InvalidPermission.NotFound"));
+            if is_absent {
                 let names = some.iter().filter_map(|(_, description)| balancer_of(description));
                 names.for_each(|name| self.memory.missed.record(name.into(), Some(())));
             }
@@ -128,7 +132,9 @@ impl Calls<'_> {
                 outcome.or_else(|error| if is_done(&error) { Ok(()) } else { Err(error) });
             for (rule, description) in some {
                 match (pending.remove(&rule), &outcome) {
-                    (Some(write), Ok(())) => write.stored(stored(&description)),
+                    (Some(write), Ok(())) => {
+                        write.stored(stored(&description).filter(|_| !is_absent))
+                    }
                     (Some(write), Err(error)) if !doubtful && !may_have_worked(error) => {
                         write.refused()
                     }

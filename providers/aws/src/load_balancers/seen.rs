@@ -7,6 +7,7 @@ use cloud_api::Tags;
 
 use super::attributes::Attributes;
 use super::classic::Classic;
+use super::external::Neighbours;
 use super::groups::Groups;
 use super::network::{Network, TargetGroup};
 use super::spec::Kind;
@@ -27,7 +28,7 @@ impl Uses {
     pub fn add_probe(&mut self, group: &TargetGroup) {
         match group.probe.port {
             Some(port) => self.probe_ports.insert(port),
-            None => self.traffic_ports.insert(group.node_port),
+            None => self.traffic_ports.insert(group.port),
         };
     }
 }
@@ -37,6 +38,10 @@ impl Uses {
 pub(super) struct Seen {
     pub classic: Option<Classic>,
     pub network: Option<Network>,
+    /// One that was made while the Service had its other type, `nlb` or `external`.
+    pub second_network: Option<Network>,
+    /// What the external Services have to know of all load balancers.
+    pub neighbours: Arc<Neighbours>,
     pub target_groups: Vec<TargetGroup>,
     /// The target groups with their members as read, by ARN. That includes those that this process
     /// has made and the listing does not show.
@@ -101,18 +106,20 @@ impl Seen {
         self.is_distrusted = true;
     }
 
-    /// Takes in a write of the load balancer `name`. Each write only sets values, so the result is
-    /// the same whether or not the read showed it already.
-    pub fn fold(&mut self, name: &str, write: &Write) {
+    /// Takes in a write. Each write only sets values, so the result is the same whether or not the
+    /// read showed it already.
+    pub fn fold(&mut self, write: &Write) {
         if let Some((label, exists)) = write.existence() {
             self.existence.insert(label.into(), exists);
             self.maybe_made.remove(label);
         }
         match write {
-            Write::Group(write) => write.fold(Arc::make_mut(&mut self.groups)),
+            Write::Group(write) | Write::SharedGroup(write) => {
+                write.fold(Arc::make_mut(&mut self.groups))
+            }
             Write::Rules(edit) => edit.fold(Arc::make_mut(&mut self.groups)),
             Write::Classic(write) => write.fold(self),
-            Write::Network(write) => write.fold(name, self),
+            Write::Network(write) => write.fold(self),
         }
     }
 }

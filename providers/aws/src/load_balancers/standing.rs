@@ -33,9 +33,13 @@ impl Balancers {
             let mut groups = state.outcomes.iter().flat_map(|seen| &seen.target_groups);
             if state.outcomes.iter().any(|seen| is_member(seen, &id)) {
                 members.attached.insert(node.name.clone(), Attached::Member);
-            } else if groups.any(|group| group.draining.contains(&id)) {
+            } else if groups.any(|group| group.draining.iter().any(|(other, _)| *other == id)) {
                 members.attached.insert(node.name.clone(), Attached::Draining);
             }
+        }
+        if !members::has_instances(service, seen) && seen.network.is_some() {
+            members.missing = why_no_pod(pass.cluster, service, seen);
+            return Some(members);
         }
         if seen.network.is_some() {
             members.drain_time = NLB_PROPAGATION.min(self.account.read_lag);
@@ -52,7 +56,7 @@ impl Balancers {
 fn is_member(seen: &Seen, id: &str) -> bool {
     let mut groups = seen.target_groups.iter().filter(|group| group.balancer.is_some());
     seen.classic.iter().any(|lb| lb.members.contains(id))
-        || groups.any(|group| group.members.contains_key(id))
+        || groups.any(|group| group.has_member(id))
 }
 
 /// The longest that a classic load balancer keeps a deregistered instance's connections. Go's
@@ -64,6 +68,17 @@ pub(super) fn connection_draining(service: &Service) -> Duration {
     }
     let seconds = annotations.text(&DRAINING_TIMEOUT).and_then(|text| text.parse::<u16>().ok());
     Duration::from_secs(seconds.map_or(DEFAULT_DRAINING_SECONDS, u64::from))
+}
+
+fn why_no_pod(cluster: &Cluster, service: &Service, seen: &Seen) -> Option<String> {
+    let why = match cluster.endpoints.get(&service.uid) {
+        None => "its endpoints cannot be read. Let the controller list and watch endpointslices",
+        Some(_) if seen.target_groups.iter().any(|group| !group.members.is_empty()) => return None,
+        Some(_) => {
+            "the Service has no ready endpoint. Check its selector, its target ports and its Pods"
+        }
+    };
+    Some(why.into())
 }
 
 fn why_empty(

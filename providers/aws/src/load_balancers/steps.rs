@@ -7,6 +7,9 @@ use cloud_api::{Action, Change, Error, Warning};
 use super::groups::RuleEdit;
 use super::{classic, network, own_group};
 
+/// The label of [`Write::existence`] that says nothing about any one Service.
+pub(super) const SHARED_GROUP: &str = "the backend group";
+
 /// When a write is sent. Whatever is made comes before whatever is broken, and the writes of one
 /// stage do not depend on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,6 +53,8 @@ pub(super) enum Stage {
 #[derive(Clone, Debug)]
 pub(super) enum Write {
     Group(own_group::Write),
+    /// The same for the backend group, which all external Services share.
+    SharedGroup(own_group::Write),
     Rules(RuleEdit),
     Classic(classic::Write),
     Network(network::Write),
@@ -59,9 +64,12 @@ impl Write {
     /// Names what is written. The writes of one stage differ in it.
     pub fn resource(&self) -> String {
         match self {
-            Self::Group(write) => write.resource().into(),
+            Self::Group(write) | Self::SharedGroup(write) => write.resource().into(),
             Self::Rules(edit) if edit.action == Action::Create => {
                 format!("rules of {}", edit.group)
+            }
+            Self::Rules(edit) if edit.action == Action::Update => {
+                format!("descriptions in {}", edit.group)
             }
             Self::Rules(edit) => format!("old rules of {}", edit.group),
             Self::Classic(write) => write.resource(),
@@ -75,10 +83,12 @@ impl Write {
         Some(match self {
             Self::Group(Group::Create { group, .. }) => (&group.name, true),
             Self::Group(Group::Delete { name, .. }) => (name, false),
+            Self::SharedGroup(Group::Create { .. }) => (SHARED_GROUP, true),
+            Self::SharedGroup(Group::Delete { .. }) => (SHARED_GROUP, false),
             Self::Classic(Classic::Create { .. }) => ("CLB", true),
             Self::Classic(Classic::Delete { .. }) => ("CLB", false),
             Self::Network(Network::Create { .. }) => ("NLB", true),
-            Self::Network(Network::Delete) => ("NLB", false),
+            Self::Network(Network::Delete(_)) => ("NLB", false),
             Self::Network(Network::CreateTargetGroup { group, .. }) => (&group.name, true),
             Self::Network(Network::DeleteTargetGroup(name)) => (name, false),
             _ => return None,
@@ -101,6 +111,8 @@ pub(super) struct Plan {
     pub warnings: Vec<Warning>,
     /// Why the Service cannot be served as it asks. Its members still follow the Nodes.
     pub refusal: Option<Error>,
+    /// Why more clients reach the load balancer than the Service asks for.
+    pub overexposure: Option<String>,
     /// Whether a listener keeps its target group until the next one is in service.
     pub holds_listener: bool,
     /// Whether a member stays until another is in service.
@@ -121,6 +133,20 @@ impl Plan {
     /// Warns that the load balancer will not be as the Service asks.
     pub fn unmet(&mut self, reason: &'static str, message: impl Into<String>) {
         self.warnings.push(Warning::unmet(reason, message));
+    }
+
+    /// Warns that more clients reach it than the Service asks for. It then gets no new listener.
+    pub fn overexposed(&mut self, reason: &'static str, message: String) {
+        self.unmet(reason, &message);
+        self.overexposure.get_or_insert(message);
+    }
+
+    /// Adds a write of rules, if it has any. `group` is the group's name for people.
+    pub fn edit_rules(&mut self, stage: Stage, edit: RuleEdit, group: &str) {
+        if !edit.rules.is_empty() {
+            let changes = edit.changes(group);
+            self.add(stage, Write::Rules(edit), changes);
+        }
     }
 
     pub fn recheck_members(&mut self, delay: Option<Duration>) {

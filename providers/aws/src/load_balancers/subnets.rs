@@ -1,8 +1,9 @@
 //! Reads the subnets of the VPC, and chooses those of a load balancer.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
-use cloud_api::{Error, Result, Tags};
+use cloud_api::{Error, IpNet, Result, Tags};
 use futures::try_join;
 
 use super::annotations::SUBNETS;
@@ -19,6 +20,7 @@ pub(super) struct Subnet {
     pub id: String,
     pub zone: String,
     pub cidr: String,
+    pub ipv6_cidr: Option<String>,
     pub tags: Tags,
     /// Whether its route table leads to an internet gateway. `None` if no table is shown for it.
     pub public: Option<bool>,
@@ -26,6 +28,22 @@ pub(super) struct Subnet {
     pub unfit: Option<&'static str>,
     /// Whether it has too few free addresses for another.
     pub full: bool,
+}
+
+impl Subnet {
+    pub fn range(&self, ipv6: bool) -> Option<&str> {
+        if ipv6 { self.ipv6_cidr.as_deref() } else { Some(&self.cidr) }
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        let range = self.range(address.is_ipv6()).and_then(|range| range.parse().ok());
+        range.is_some_and(|range: IpNet| range.contains(&address))
+    }
+}
+
+/// The tag that offers a subnet to the load balancers of one scheme.
+pub(super) fn role(internal: bool) -> &'static str {
+    if internal { "kubernetes.io/role/internal-elb" } else { "kubernetes.io/role/elb" }
 }
 
 pub(super) async fn list(account: &Account) -> Result<Vec<Subnet>> {
@@ -60,6 +78,10 @@ pub(super) async fn list(account: &Account) -> Result<Vec<Subnet>> {
         Subnet {
             zone: text(subnet.availability_zone()),
             cidr: text(subnet.cidr_block()),
+            ipv6_cidr: subnet.ipv6_cidr_block_association_set().iter().find_map(|association| {
+                let state = association.ipv6_cidr_block_state()?.state()?;
+                association.ipv6_cidr_block.clone().filter(|_| state.as_str() == "associated")
+            }),
             tags: from_ec2_tags(subnet.tags()),
             public: table.or(tables.iter().find(|table| table.main)).map(|table| table.public),
             unfit: objections.into_iter().find_map(|(holds, why)| holds.then_some(why)),
@@ -138,7 +160,7 @@ fn discover<'a>(
         return Err(Error::unready(why));
     }
     candidates.retain(|subnet| !subnet.full || attached.contains(&subnet.id));
-    let role = if internal { "kubernetes.io/role/internal-elb" } else { "kubernetes.io/role/elb" };
+    let role = role(internal);
     candidates.sort_by_key(|s| (!s.tags.contains_key(role), !site.cluster.marks(&s.tags), &s.id));
     let mut by_zone = BTreeMap::new();
     for subnet in candidates {

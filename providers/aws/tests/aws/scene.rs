@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cloud_api::{
-    ConfigFile, Instance, Lookup, Mode, Node, Purpose, Report, Result, RouteReport, RouteRequest,
-    Scope, Service,
+    ConfigFile, Endpoint, Instance, Lookup, Mode, Node, Purpose, Report, Result, RouteReport,
+    RouteRequest, Scope, Service,
 };
 use cloud_conformance::service;
 use cloud_mocks::aws::MockAws;
@@ -20,6 +20,10 @@ pub const NODES: &str = "sg-nodes";
 pub const NLB: (&str, &str) = ("type", "nlb");
 pub const CERTIFICATE: (&str, &str) =
     ("ssl-cert", "arn:aws:acm:us-east-1:123456789012:certificate/1");
+pub const EXTERNAL: (&str, &str) = ("type", "external");
+pub const IP: (&str, &str) = ("nlb-target-type", "ip");
+pub const PUBLIC: (&str, &str) = ("scheme", "internet-facing");
+pub const SERVE_EXTERNAL: &str = "ServeExternalLoadBalancers = true";
 pub const NOTHING: [&str; 0] = [];
 
 pub fn annotated(mut service: Service, pairs: Pairs) -> Service {
@@ -128,4 +132,31 @@ pub async fn follow_nodes_to_the_end(rig: &Rig) {
         }
     }
     unreachable!("the members never settle");
+}
+
+/// A ready Pod on the machine, with these ports by name.
+pub fn pod(address: &str, machine: &Machine, ports: &[(&str, u16)]) -> Endpoint {
+    let ports = ports.iter().map(|&(name, port)| (name.into(), port)).collect();
+    let mut endpoint = Endpoint::new(address.parse().unwrap(), Arc::new(ports));
+    endpoint.node = Some(machine.node_name.clone());
+    endpoint
+}
+
+pub fn set_pods(rig: &Rig, service: &Service, pods: &[Endpoint]) {
+    rig.edit(|cluster| drop(cluster.endpoints.insert(service.uid.clone(), pods.into())));
+}
+
+/// The operations of the writes since this was last asked.
+pub fn take_writes(rig: &Rig) -> Vec<String> {
+    let writes = rig.cloud.tap().writes().into_iter().map(|call| call.operation).collect();
+    rig.cloud.tap().forget();
+    writes
+}
+
+/// Checks that the Service is refused with these words, and that nothing is written for it.
+pub async fn assert_refused(rig: &Rig, service: &Service, words: &str) {
+    take_writes(rig);
+    let error = rig.try_apply(service).await.state.unwrap_err().to_string();
+    assert!(error.contains(words), "{error}");
+    assert_eq!(take_writes(rig), NOTHING);
 }

@@ -1,6 +1,7 @@
-//! The fault search, on classic load balancers and on network ones with and without groups.
+//! The fault search, on classic load balancers and on network ones with and without groups, and on
+//! those of external Services.
 
-use cloud_api::{Impact, Service};
+use cloud_api::{Impact, Port, Protocol, Service};
 use cloud_conformance::search::scenarios::{deletion, edit};
 use cloud_conformance::search::{Scenario, Target, histories};
 use cloud_conformance::{sabotage, search};
@@ -8,7 +9,7 @@ use cloud_mocks::aws::MockAws;
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::inspect::Tampering;
 
-use crate::scene::{annotated, configure, web};
+use crate::scene::{EXTERNAL, IP, PREFIX, PUBLIC, SERVE_EXTERNAL, annotated, configure, web};
 
 const CERTIFICATE: (&str, &str) = ("ssl-cert", "arn:aws:acm:us-east-1:123456789012:certificate/1");
 
@@ -73,6 +74,87 @@ fn random_histories_with_managed_groups_under_gos_policy_break_no_invariant() {
         rig
     }
     histories(mixed(Target { rig: || Box::pin(rig()), ..network() }), flavour, 12);
+}
+
+fn external() -> Target<MockAws> {
+    async fn rig() -> cloud_conformance::Rig<MockAws> {
+        let mut rig = crate::rig().await;
+        configure(&mut rig, &format!("{SERVE_EXTERNAL}\nNLBSecurityGroupMode = Managed")).await;
+        rig
+    }
+    let dress = |service: &mut Service| *service = annotated(service.clone(), &[EXTERNAL, PUBLIC]);
+    Target { rig: || Box::pin(rig()), dress, impact: gives_up_traffic, ..network() }
+}
+
+fn to_pods() -> Target<MockAws> {
+    let dress =
+        |service: &mut Service| *service = annotated(service.clone(), &[EXTERNAL, PUBLIC, IP]);
+    Target { dress, ..external() }
+}
+
+/// These edits ask for it: the Nodes stop being targets, or IPv6 clients are no longer served.
+fn gives_up_traffic(old: &Service, new: &Service) -> Impact {
+    let value = |service: &Service, name: &str| {
+        service.annotations.get(&format!("{PREFIX}{name}")).cloned()
+    };
+    let is_dual = |service| value(service, "ip-address-type").is_some_and(|it| it == "dualstack");
+    let gives_up = value(old, IP.0) != value(new, IP.0) || (is_dual(old) && !is_dual(new));
+    if gives_up { Impact::InterruptsTraffic } else { Impact::None }
+}
+
+/// `web` has the type `nlb`. The others are external, and `api` can change its type of target.
+fn external_flavour(service: &mut Service, bits: u8) {
+    let bit = |n: u8| bits >> n & 1 == 1;
+    let either = |is_set, [yes, no]: [&'static str; 2]| if is_set { yes } else { no };
+    let is_external = service.name != "web";
+    for port in &mut service.ports {
+        port.name = format!("tcp-{}", port.port);
+        port.node_port = port.node_port.map(|it| it - u16::from(bit(0)));
+        port.target_port = (!bit(0)).then_some(8000 + port.port);
+    }
+    annotate(service, ("type", either(is_external, ["external", "nlb"])));
+    annotate(service, ("scheme", either(service.name == "db", ["internal", "internet-facing"])));
+    annotate(service, ("alpn-policy", either(bit(1), ["HTTP2Preferred", "None"])));
+    let is_dual = bit(2) && bit(3);
+    annotate(service, ("ip-address-type", either(is_dual, ["dualstack", "ipv4"])));
+    if is_external {
+        let has_pods = service.name == "db" || bit(4) || bit(5);
+        annotate(service, (IP.0, either(has_pods, ["ip", "instance"])));
+        annotate(service, ("proxy-protocol", either(bit(1), ["*", ""])));
+    }
+    if bit(6) {
+        annotate(service, ("ssl-cert", either(bit(7), ["arn:a,arn:b", "arn:b,arn:c"])));
+    } else if bit(7) && !is_dual && is_external {
+        let mut twin: Port = service.ports[0].clone();
+        twin.name = format!("udp-{}", twin.port);
+        twin.protocol = Protocol::Udp;
+        service.ports.push(twin);
+    }
+}
+
+#[test]
+fn random_histories_with_external_services_break_no_invariant() {
+    histories(Target { dress: |_| {}, ..external() }, external_flavour, 16);
+}
+
+mod external {
+    use super::*;
+
+    search!(scenarios on external:
+        creating changing_ports_and_sources changing_the_node_port replacing_every_node
+        deleting_the_last deleting_in_mid_create
+    );
+}
+
+mod to_pods {
+    use super::*;
+
+    search!(scenarios on to_pods: creating deleting_the_last);
+
+    #[test]
+    fn replacing_a_pod() {
+        Scenario::on(to_pods()).given(|w| w.put(web(&[]))).when(|w| w.roll("web")).search();
+    }
 }
 
 mod harness {

@@ -68,7 +68,7 @@ fn create(lb: &Classic, policy: Policy, plan: &mut Plan) {
 }
 
 fn tls_policy(facts: &Facts, spec: &Spec, lb: &Classic, new: &[Listener], plan: &mut Plan) {
-    let Some(reference) = &spec.tls_policy else { return };
+    let Some(reference) = &spec.tls.policy else { return };
     let name = format!("k8s-SSLNegotiationPolicy-{reference}");
     let mut needed = false;
     for listener in spec.listeners.iter().filter(|listener| listener.certificate.is_some()) {

@@ -69,6 +69,7 @@ pub(in crate::load_balancers) fn probe(check: &elb::HealthCheck) -> Probe {
         timeout: Some(check.timeout),
         healthy: check.healthy_threshold,
         unhealthy: check.unhealthy_threshold,
+        codes: String::new(),
     }
 }
 

@@ -18,12 +18,15 @@ const MAX_GROUPS: usize = 5;
 
 pub(in crate::load_balancers) fn ensure(facts: &Facts, spec: &Spec, plan: &mut Plan) -> Result<()> {
     let existing = facts.seen.classic.as_ref();
-    let internal = existing.map_or(spec.internal, |lb| lb.internal);
+    let internal = existing.map_or(spec.exposure.internal, |lb| lb.internal);
     let attached = existing.map_or(&[][..], |lb| &lb.subnets);
     let subnets =
         subnets::choose(facts.site, &facts.seen.subnets, &spec.subnets, internal, attached)?;
     let new_tags = facts.new_tags(spec);
     let groups = own_group::attachable(facts, spec, &new_tags, plan)?;
+    if !spec.groups.is_empty() {
+        facts.cannot_restrict(spec, own_group::USERS_GROUPS, plan);
+    }
     let fresh;
     let lb = match existing {
         Some(lb) => {

@@ -11,7 +11,7 @@ use crate::api::{Tolerate, filter, from_ec2_tags, text};
 use crate::cluster_tag::Membership;
 use crate::load_balancers::groups::{Group, Rule, Source};
 use crate::load_balancers::observe::TAGGED_PER_CALL;
-use crate::load_balancers::{classic, names, network, node_rules};
+use crate::load_balancers::{classic, external, names, network, node_rules};
 use crate::routes::PodRoutes;
 
 struct Search<'a> {
@@ -38,6 +38,7 @@ pub(super) async fn search(account: &Arc<Account>, survey: &Survey) -> Result<Ve
         found: Vec::new(),
     };
     search.load_balancers().await?;
+    search.external_load_balancers().await?;
     search.security_groups();
     if !survey.cluster_cidrs.is_empty() {
         for (table, destination) in
@@ -158,6 +159,46 @@ impl Search<'_> {
         Ok(())
     }
 
+    /// The Service that a resource of aws-load-balancer-controller was made for, if we serve those
+    /// and no Service of any type has that name.
+    fn dead_stack<'a>(&self, tags: &'a Tags) -> Option<&'a String> {
+        let site = &self.account.site;
+        let live = self.survey.all_services.as_ref().filter(|_| site.config.serves_external)?;
+        external::stack_of(site, tags).filter(|stack| !live.contains(*stack))
+    }
+
+    async fn external_load_balancers(&mut self) -> Result<()> {
+        if !self.account.site.config.serves_external {
+            return Ok(());
+        }
+        let balancers = self.inventory.network.values().filter(|lb| !Uid::is_cloud_name(&lb.name));
+        let balancers = balancers.map(|lb| (lb.arn.clone(), lb.name.clone(), None));
+        let groups = self.inventory.target_groups.iter().filter(|it| it.name.starts_with("k8s-"));
+        let groups = groups.map(|it| (it.arn.clone(), it.name.clone(), Some(it.balancer.clone())));
+        let all: Vec<_> = balancers.chain(groups).collect();
+        for some in all.chunks(TAGGED_PER_CALL) {
+            let arns: Vec<_> = some.iter().map(|(arn, ..)| arn.clone()).collect();
+            let tags: BTreeMap<_, _> =
+                network::tags(&self.account.apis, &arns).await?.into_iter().collect();
+            for (arn, name, user) in some {
+                let Some(stack) = tags.get(arn).and_then(|tags| self.dead_stack(tags)) else {
+                    continue;
+                };
+                let evidence = format!("its tags give it to {stack}, and there is no such Service");
+                let (kind, command, option) = match user {
+                    None => {
+                        self.balancers.insert(name.clone());
+                        ("network load balancer", "delete-load-balancer", "--load-balancer-arn")
+                    }
+                    Some(Some(user)) if !self.balancers.contains(user) => continue,
+                    Some(_) => ("target group", "delete-target-group", "--target-group-arn"),
+                };
+                self.add(kind, name.clone(), &evidence, &["elbv2", command, option, arn]);
+            }
+        }
+        Ok(())
+    }
+
     fn is_orphan(&self, group: &Group) -> bool {
         let (Inventory { classic, network, machines, .. }, site) =
             (&self.inventory, &self.account.site);
@@ -179,8 +220,7 @@ impl Search<'_> {
             .chain(network.iter().map(|(name, lb)| (name, &lb.groups)));
         let live =
             users.filter(|(name, _)| !self.balancers.contains(*name)).map(|(_, groups)| groups);
-        is_unwanted
-            && self.is_ours(&group.tags)
+        ((is_unwanted && self.is_ours(&group.tags)) || self.dead_stack(&group.tags).is_some())
             && !live.chain(machines.iter().map(|m| &m.groups)).any(|ids| ids.contains(&group.id))
     }
 

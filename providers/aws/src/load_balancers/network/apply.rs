@@ -1,9 +1,11 @@
 //! The calls that change a network load balancer.
 
+use std::net::IpAddr;
+
 use aws_sdk_elasticloadbalancingv2::types as elb;
 use cloud_api::{Result, Tags};
 
-use super::model::{Listener, Mapping, Write};
+use super::model::{self, Listener, Mapping, Write};
 use super::observe;
 use crate::account::Account;
 use crate::api::{Apis, Tolerate};
@@ -29,6 +31,7 @@ pub(in crate::load_balancers) async fn apply(
                 .health_check_protocol($probe.protocol.as_str().into())
                 .health_check_port($probe.port_text())
                 .set_health_check_path(Some($probe.path.clone()).filter(|path| !path.is_empty()))
+                .set_matcher(matcher(&$probe.codes))
                 .health_check_interval_seconds($probe.interval)
                 .set_health_check_timeout_seconds($probe.timeout)
                 .healthy_threshold_count($probe.healthy)
@@ -42,18 +45,23 @@ pub(in crate::load_balancers) async fn apply(
                 .protocol($listener.protocol.as_str().into())
                 .set_certificates(certificates($listener))
                 .set_ssl_policy($listener.tls_policy.clone())
+                .set_alpn_policy($listener.alpn.clone().map(|policy| vec![policy]))
                 .default_actions(forward(to.arn(&$listener.target))))
         };
     }
     match write {
-        Write::Create { lb, mappings, tags: wanted } => {
+        Write::Create { lb, tags: wanted } => {
             let made = call!(
                 "CreateLoadBalancer",
                 create_load_balancer
-                    .name(name)
+                    .name(&lb.name)
+                    .set_ip_address_type(lb.dual_stack.then_some(elb::IpAddressType::Dualstack))
+                    .set_enable_prefix_for_ipv6_source_nat(
+                        lb.source_nat.then(|| on_off(true).into())
+                    )
                     .r#type(elb::LoadBalancerTypeEnum::Network)
                     .set_scheme(lb.internal.then_some(elb::LoadBalancerSchemeEnum::Internal))
-                    .set_subnet_mappings(Some(mappings.iter().map(mapping).collect()))
+                    .set_subnet_mappings(Some(lb.mappings.iter().map(mapping).collect()))
                     .set_security_groups(Some(lb.groups.clone()).filter(|ids| !ids.is_empty()))
                     .set_tags(tags(wanted))
             )?;
@@ -61,7 +69,7 @@ pub(in crate::load_balancers) async fn apply(
             lb.arn = given(made.and_then(|lb| lb.load_balancer_arn()))?;
             lb.hostname = given(made.and_then(|lb| lb.dns_name()))?;
         }
-        Write::Delete => {
+        Write::Delete(_) => {
             call!("DeleteLoadBalancer", delete_load_balancer.load_balancer_arn(to.arn(name)))
                 .tolerate("LoadBalancerNotFound")?;
         }
@@ -72,12 +80,32 @@ pub(in crate::load_balancers) async fn apply(
             }
             call!("AddTags", add_tags.resource_arns(to.arn(name)).set_tags(tags(new)))?;
         }
-        Write::SetGroups(ids) => {
+        Write::SetGroups { ids, exempts_private_link } => {
+            let enforced = exempts_private_link.map(|exempts| on_off(!exempts));
             call!(
                 "SetSecurityGroups",
                 set_security_groups
                     .load_balancer_arn(to.arn(name))
                     .set_security_groups(Some(ids.clone()))
+                    .set_enforce_security_group_inbound_rules_on_private_link_traffic(
+                        enforced.map(Into::into)
+                    )
+            )?;
+        }
+        Write::SetDualStack(on) => {
+            let kind = if *on { "dualstack" } else { "ipv4" };
+            call!(
+                "SetIpAddressType",
+                set_ip_address_type.load_balancer_arn(to.arn(name)).ip_address_type(kind.into())
+            )?;
+        }
+        Write::SetSubnets { mappings, source_nat } => {
+            call!(
+                "SetSubnets",
+                set_subnets
+                    .load_balancer_arn(to.arn(name))
+                    .set_subnet_mappings(Some(mappings.iter().map(mapping).collect()))
+                    .enable_prefix_for_ipv6_source_nat(on_off(*source_nat).into())
             )?;
         }
         Write::SetAttributes(new) => {
@@ -98,8 +126,11 @@ pub(in crate::load_balancers) async fn apply(
                 create_target_group
                     .name(&group.name)
                     .vpc_id(&account.site.vpc)
-                    .target_type(elb::TargetTypeEnum::Instance)
-                    .port(group.node_port)
+                    .target_type(if group.has_ip_targets { "ip" } else { "instance" }.into())
+                    .set_ip_address_type(
+                        group.is_ipv6.then_some(elb::TargetGroupIpAddressTypeEnum::Ipv6)
+                    )
+                    .port(group.port)
                     .protocol(group.protocol.as_str().into())
                     .set_tags(tags(wanted))
             )?;
@@ -134,23 +165,59 @@ pub(in crate::load_balancers) async fn apply(
                 set_attributes(apis, &arn, new).await?;
             }
         }
-        Write::Register(group, port, ids) => {
-            let (arn, port) = (&to.arn(group), *port);
-            let send = |ids: Vec<String>| async move {
-                let new = targets(ids.iter().map(|id| (id, port)));
+        Write::Register(group, new) => {
+            let arn = &to.arn(group);
+            let send = |some: Vec<model::Target>| async move {
+                let some = targets(to, &some);
                 call!(
                     "RegisterTargets",
-                    register_targets.target_group_arn(arn).set_targets(new.clone())
+                    register_targets.target_group_arn(arn).set_targets(some.clone())
                 )
                 .map(drop)
             };
-            register(account, ids, send).await?;
+            match new.first().filter(|(id, _)| id.parse::<IpAddr>().is_err()) {
+                Some(&(_, port)) => {
+                    let on_port =
+                        |ids: Vec<String>| send(ids.into_iter().map(|id| (id, port)).collect());
+                    let mut ids = new.iter().map(|(id, _)| id.clone()).collect();
+                    register(account, &mut ids, on_port).await?;
+                    new.retain(|(id, _)| ids.contains(id));
+                }
+                None => send(new.clone()).await?,
+            }
         }
         Write::Deregister(group, old) => {
-            let old = targets(old.iter().map(|(id, port)| (id, *port)));
+            let old = targets(to, old);
             call!(
                 "DeregisterTargets",
                 deregister_targets.target_group_arn(to.arn(group)).set_targets(old.clone())
+            )?;
+        }
+        Write::Certificate(listener, arn, true) => {
+            call!(
+                "AddListenerCertificates",
+                add_listener_certificates
+                    .listener_arn(&listener.arn)
+                    .certificates(certificate(arn))
+            )?;
+        }
+        Write::Certificate(listener, arn, false) => {
+            call!(
+                "RemoveListenerCertificates",
+                remove_listener_certificates
+                    .listener_arn(&listener.arn)
+                    .certificates(certificate(arn))
+            )?;
+        }
+        Write::SetListenerAttributes(listener, new) => {
+            let build =
+                |(key, value)| elb::ListenerAttribute::builder().key(key).value(value).build();
+            let new: Vec<_> = new.iter().map(build).collect();
+            call!(
+                "ModifyListenerAttributes",
+                modify_listener_attributes
+                    .listener_arn(&listener.arn)
+                    .set_attributes(Some(new.clone()))
             )?;
         }
         Write::Listen(listener, wanted) => {
@@ -167,6 +234,7 @@ pub(in crate::load_balancers) async fn apply(
         }
         Write::ModifyListener { new, .. } => {
             with_listener!(new, "ModifyListener", modify_listener.listener_arn(&new.arn))?;
+            new.alpn.take_if(|policy| policy == "None");
         }
         Write::Unlisten(old) => {
             call!("DeleteListener", delete_listener.listener_arn(&old.arn))
@@ -188,12 +256,22 @@ async fn set_attributes(apis: &Apis, arn: &str, new: Attributes) -> Result<()> {
     call.await.map(drop)
 }
 
-fn targets<'a>(
-    all: impl Iterator<Item = (&'a String, i32)>,
-) -> Option<Vec<elb::TargetDescription>> {
-    Some(
-        all.map(|(id, port)| elb::TargetDescription::builder().id(id).port(port).build()).collect(),
-    )
+/// An address outside of the VPC's subnets belongs to no zone, and ELB wants that said.
+fn targets(to: &Target, all: &[model::Target]) -> Option<Vec<elb::TargetDescription>> {
+    let is_outside = |address| !to.read.seen.subnets.iter().any(|subnet| subnet.contains(address));
+    let describe = |(id, port): &model::Target| {
+        let zone = id.parse().is_ok_and(is_outside).then(|| "all".to_owned());
+        elb::TargetDescription::builder().id(id).port(*port).set_availability_zone(zone).build()
+    };
+    Some(all.iter().map(describe).collect())
+}
+
+fn on_off(on: bool) -> &'static str {
+    if on { "on" } else { "off" }
+}
+
+fn matcher(codes: &str) -> Option<elb::Matcher> {
+    (!codes.is_empty()).then(|| elb::Matcher::builder().http_code(codes).build())
 }
 
 fn tags(tags: &Tags) -> Option<Vec<elb::Tag>> {
@@ -202,14 +280,22 @@ fn tags(tags: &Tags) -> Option<Vec<elb::Tag>> {
     )
 }
 
-fn mapping((subnet, eip, private_ip): &Mapping) -> elb::SubnetMapping {
-    let mapping = elb::SubnetMapping::builder().subnet_id(subnet).set_allocation_id(eip.clone());
-    mapping.set_private_ipv4_address(private_ip.clone()).build()
+fn mapping(mapping: &Mapping) -> elb::SubnetMapping {
+    elb::SubnetMapping::builder()
+        .subnet_id(&mapping.subnet)
+        .set_allocation_id(mapping.eip.clone())
+        .set_private_ipv4_address(mapping.private_ip.clone())
+        .set_ipv6_address(mapping.ipv6.clone())
+        .set_source_nat_ipv6_prefix(mapping.source_nat_prefix.clone())
+        .build()
+}
+
+fn certificate(arn: &str) -> elb::Certificate {
+    elb::Certificate::builder().certificate_arn(arn).build()
 }
 
 fn certificates(listener: &Listener) -> Option<Vec<elb::Certificate>> {
-    let arn = listener.certificate.as_ref()?;
-    Some(vec![elb::Certificate::builder().certificate_arn(arn).build()])
+    Some(vec![certificate(listener.certificate.as_ref()?)])
 }
 
 fn forward(target_group: String) -> elb::Action {

@@ -5,21 +5,44 @@ use std::collections::{BTreeMap, BTreeSet};
 use cloud_api::Tags;
 
 use crate::load_balancers::attributes::{self, Attributes};
-use crate::load_balancers::members::Ids;
 use crate::load_balancers::probe::Probe;
 use crate::load_balancers::seen::Seen;
-use crate::load_balancers::spec::{self, Kind};
+use crate::load_balancers::spec::{self, Kind, Spec};
 
 #[derive(Clone, Debug, Default)]
 pub(in crate::load_balancers) struct Network {
     pub arn: String,
+    pub name: String,
+    /// The `namespace/name` of the external Service that its tags give it to.
+    pub stack: Option<String>,
     pub hostname: String,
     /// Why AWS could not set it up.
     pub failure: Option<String>,
     pub listeners: Vec<Listener>,
     pub internal: bool,
-    pub subnets: Vec<String>,
+    pub dual_stack: bool,
+    /// Whether it has prefixes for IPv6 source NAT.
+    pub source_nat: bool,
+    pub mappings: Vec<Mapping>,
     pub groups: Vec<String>,
+    /// Whether traffic from PrivateLink passes those groups unfiltered.
+    pub exempts_private_link: bool,
+}
+
+impl Network {
+    pub fn subnets(&self) -> Vec<String> {
+        self.mappings.iter().map(|mapping| mapping.subnet.clone()).collect()
+    }
+}
+
+/// A subnet, with the addresses that the load balancer was given in it.
+#[derive(Clone, Debug, Default)]
+pub(in crate::load_balancers) struct Mapping {
+    pub subnet: String,
+    pub eip: Option<String>,
+    pub private_ip: Option<String>,
+    pub ipv6: Option<String>,
+    pub source_nat_prefix: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,8 +52,12 @@ pub(in crate::load_balancers) struct Listener {
     pub protocol: String,
     pub certificate: Option<String>,
     pub tls_policy: Option<String>,
+    pub alpn: Option<String>,
     /// The name of its target group.
     pub target: String,
+    /// This and the next are read only if the Service has a say in them.
+    pub extra_certificates: BTreeSet<String>,
+    pub attributes: Attributes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +69,7 @@ pub(in crate::load_balancers) enum Health {
     Other,
 }
 
-/// An instance's ID and a port.
+/// An instance's ID or an IP address, and a port.
 pub(in crate::load_balancers) type Target = (String, i32);
 
 #[derive(Clone, Debug, Default)]
@@ -51,45 +78,66 @@ pub(in crate::load_balancers) struct TargetGroup {
     pub name: String,
     /// The name of the load balancer that uses it.
     pub balancer: Option<String>,
-    pub node_port: i32,
+    /// The external Service that its tags give it to, and that Service's port.
+    pub stack: Option<String>,
+    pub service_port: Option<i32>,
+    /// The node port. The targets of an external Service may have another.
+    pub port: i32,
     pub protocol: String,
+    pub has_ip_targets: bool,
+    pub is_ipv6: bool,
     pub probe: Probe,
-    /// The instances on the node port, without those that are draining.
-    pub members: BTreeMap<String, Health>,
-    /// The instances that have been deregistered, and whose connections may still be open.
-    pub draining: Ids,
-    /// The targets that somebody has registered on other ports.
-    pub strays: BTreeSet<Target>,
+    /// Without those that are draining.
+    pub members: BTreeMap<Target, Health>,
+    /// The targets that have been deregistered, and whose connections may still be open.
+    pub draining: BTreeSet<Target>,
     /// `None` if they were not read.
     pub attributes: Option<Attributes>,
 }
 
 impl TargetGroup {
     /// All else can be changed in place.
-    pub fn serves(&self, listener: &spec::Listener) -> bool {
-        self.node_port == listener.node_port && self.protocol == listener.node_protocol
+    pub fn serves(&self, spec: &Spec, listener: &spec::Listener) -> bool {
+        let is_for_it = match &spec.external {
+            Some(external) => {
+                self.service_port == Some(listener.port)
+                    && self.has_ip_targets == external.ip_targets
+            }
+            None => self.stack.is_none() && self.port == listener.node_port,
+        };
+        is_for_it && self.protocol == listener.node_protocol
     }
 
     pub fn probed_port(&self) -> i32 {
-        self.probe.port.unwrap_or(self.node_port)
+        self.probe.port.unwrap_or(self.port)
+    }
+
+    /// Whether the instance is a member on any port.
+    pub fn has_member(&self, id: &str) -> bool {
+        self.members.keys().any(|(member, _)| member == id)
     }
 }
-
-/// A subnet, with the Elastic IP and the private address that the load balancer gets in it.
-pub(in crate::load_balancers) type Mapping = (String, Option<String>, Option<String>);
 
 /// Target groups go by name.
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) enum Write {
     Create {
         lb: Box<Network>,
-        mappings: Vec<Mapping>,
         tags: Tags,
     },
-    Delete,
+    /// With the load balancer's name.
+    Delete(String),
     /// Tags the companions with these ARNs, and then the load balancer.
     Tag(Vec<String>, Tags),
-    SetGroups(Vec<String>),
+    SetGroups {
+        ids: Vec<String>,
+        exempts_private_link: Option<bool>,
+    },
+    SetDualStack(bool),
+    SetSubnets {
+        mappings: Vec<Mapping>,
+        source_nat: bool,
+    },
     SetAttributes(Attributes),
     CreateTargetGroup {
         group: Box<TargetGroup>,
@@ -104,8 +152,8 @@ pub(in crate::load_balancers) enum Write {
     SetTargetAttributes(String, Attributes),
     /// Reads a new target group's attributes, and sets those that differ from these.
     InheritAttributes(String, Attributes),
-    /// The instances join on the group's port.
-    Register(String, i32, Ids),
+    /// Instances join on one port at a time.
+    Register(String, Vec<Target>),
     Deregister(String, Vec<Target>),
     Listen(Listener, Tags),
     ModifyListener {
@@ -113,14 +161,21 @@ pub(in crate::load_balancers) enum Write {
         old_target: String,
     },
     Unlisten(Listener),
+    /// Adds (`true`) or removes one of a listener's extra certificates.
+    Certificate(Listener, String, bool),
+    SetListenerAttributes(Listener, Attributes),
 }
 
 impl Write {
     pub fn resource(&self) -> String {
         match self {
-            Self::Create { .. } | Self::Delete => "the network load balancer".into(),
+            Self::Create { .. } | Self::Delete(_) => "the network load balancer".into(),
             Self::Tag(..) => "the tags".into(),
-            Self::SetGroups(_) => "the security groups".into(),
+            Self::SetGroups { .. } => "the security groups".into(),
+            Self::SetDualStack(_) => "the IP address type".into(),
+            Self::SetSubnets { .. } => "the subnets".into(),
+            Self::Certificate(listener, arn, _) => format!("{arn} on port {}", listener.port),
+            Self::SetListenerAttributes(it, _) => format!("the attributes of port {}", it.port),
             Self::SetAttributes(_) => "the attributes".into(),
             Self::CreateTargetGroup { group, .. } => group.name.clone(),
             Self::DeleteTargetGroup(group) => group.clone(),
@@ -135,7 +190,7 @@ impl Write {
         }
     }
 
-    pub(in crate::load_balancers) fn fold(&self, name: &str, seen: &mut Seen) {
+    pub(in crate::load_balancers) fn fold(&self, seen: &mut Seen) {
         let edit = |seen: &mut Seen, group: &str, edit: &dyn Fn(&mut TargetGroup)| {
             seen.target_groups.iter_mut().filter(|g| g.name == group).for_each(edit);
         };
@@ -144,12 +199,17 @@ impl Write {
             let Some(lb) = &mut seen.network else { return };
             lb.listeners.retain(|listener| listener.port != port);
             lb.listeners.extend(new.cloned());
+            let name = lb.name.clone();
             if lb.listeners.iter().all(|listener| listener.target != old_target) {
                 edit(seen, old_target, &|group| group.balancer = None);
             }
             if let Some(new) = new {
-                edit(seen, &new.target, &|group| group.balancer = Some(name.into()));
+                edit(seen, &new.target, &|group| group.balancer = Some(name.clone()));
             }
+        };
+        let edit_listener = |seen: &mut Seen, port: i32, edit: &dyn Fn(&mut Listener)| {
+            let listeners = seen.network.iter_mut().flat_map(|lb| &mut lb.listeners);
+            listeners.filter(|listener| listener.port == port).for_each(edit);
         };
         match self {
             Self::Create { lb, tags, .. } => {
@@ -158,15 +218,29 @@ impl Write {
                 }
                 seen.tags.get_or_insert_default().extend(tags.clone());
             }
-            Self::Delete => {
-                seen.network = None;
+            Self::Delete(name) => {
+                seen.second_network.take_if(|lb| lb.name == *name);
+                if seen.network.take_if(|lb| lb.name == *name).is_some() {
+                    seen.network = seen.second_network.take();
+                }
                 seen.attributes = None;
                 seen.tags = None;
                 seen.target_groups.iter_mut().for_each(|group| group.balancer = None);
             }
             Self::Tag(_, new) => seen.tags.iter_mut().for_each(|tags| tags.extend(new.clone())),
-            Self::SetGroups(ids) => {
-                seen.network.iter_mut().for_each(|lb| lb.groups.clone_from(ids))
+            Self::SetGroups { ids, exempts_private_link } => {
+                if let Some(lb) = &mut seen.network {
+                    lb.groups.clone_from(ids);
+                    lb.exempts_private_link =
+                        exempts_private_link.unwrap_or(lb.exempts_private_link);
+                }
+            }
+            Self::SetDualStack(on) => seen.network.iter_mut().for_each(|lb| lb.dual_stack = *on),
+            Self::SetSubnets { mappings, source_nat } => {
+                if let Some(lb) = &mut seen.network {
+                    lb.mappings.clone_from(mappings);
+                    lb.source_nat = *source_nat;
+                }
             }
             Self::SetAttributes(new) => {
                 let all = seen.attributes.get_or_insert_with(|| attributes::initial(Kind::Network));
@@ -187,17 +261,24 @@ impl Write {
             Self::SetTargetAttributes(group, new) | Self::InheritAttributes(group, new) => {
                 edit(seen, group, &|g| g.attributes.get_or_insert_default().extend(new.clone()));
             }
-            Self::Register(group, _, ids) => edit(seen, group, &|group| {
-                for id in ids {
-                    group.members.entry(id.clone()).or_insert(Health::Initial);
+            Self::Register(group, targets) => edit(seen, group, &|group| {
+                for target in targets {
+                    group.members.entry(target.clone()).or_insert(Health::Initial);
                 }
             }),
             Self::Deregister(group, targets) => edit(seen, group, &|group| {
-                let port = group.node_port;
-                let leaves = |id: &String, _: &mut Health| targets.contains(&(id.clone(), port));
-                group.draining.extend(group.members.extract_if(.., leaves).map(|(id, _)| id));
-                group.strays.retain(|stray| !targets.contains(stray));
+                let leaving = targets.iter().filter(|it| group.members.remove(*it).is_some());
+                group.draining.extend(leaving.cloned());
             }),
+            Self::Certificate(listener, arn, is_wanted) => {
+                edit_listener(seen, listener.port, &|it| {
+                    it.extra_certificates.remove(arn);
+                    it.extra_certificates.extend(is_wanted.then(|| arn.clone()));
+                })
+            }
+            Self::SetListenerAttributes(listener, new) => {
+                edit_listener(seen, listener.port, &|it| it.attributes.extend(new.clone()));
+            }
             Self::Listen(new, _) => listen(seen, new.port, "", Some(new)),
             Self::ModifyListener { new, old_target } => {
                 listen(seen, new.port, old_target, Some(new))

@@ -1,15 +1,18 @@
 //! Reads network load balancers, their listeners and their target groups.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use aws_sdk_elasticloadbalancingv2::types as elb;
 use cloud_api::{Result, Tags};
+use futures::future::try_join_all;
 
-use super::model::{Health, Listener, Network, TargetGroup};
+use super::model::{Health, Listener, Mapping, Network, TargetGroup};
 use crate::account::Account;
 use crate::api::{Apis, text};
 use crate::load_balancers::attributes::Attributes;
 use crate::load_balancers::probe::Probe;
+use crate::load_balancers::spec::Spec;
 
 const PAGE: i32 = 400;
 
@@ -22,29 +25,60 @@ fn protocol(protocol: Option<&elb::ProtocolEnum>) -> String {
     text(protocol.map(elb::ProtocolEnum::as_str))
 }
 
-/// All of the region, by name and without their listeners.
+/// The network load balancers of the region, by name and without their listeners.
 pub(in crate::load_balancers) async fn list(apis: &Apis) -> Result<BTreeMap<String, Network>> {
+    Ok(list_all(apis).await?.0)
+}
+
+/// The same, and the security groups of the load balancers of every type, by ARN.
+pub(in crate::load_balancers) async fn list_all(
+    apis: &Apis,
+) -> Result<(BTreeMap<String, Network>, BTreeMap<String, Vec<String>>)> {
     let read = apis.elbv2.list(
         "DescribeLoadBalancers",
         |c, marker| c.describe_load_balancers().page_size(PAGE).set_marker(marker).send(),
-        |page| (page.load_balancers().iter().filter_map(network).collect(), page.next_marker),
+        |page| {
+            let is_network =
+                |lb: &elb::LoadBalancer| lb.r#type() == Some(&elb::LoadBalancerTypeEnum::Network);
+            let all = page.load_balancers().iter().map(|lb| (is_network(lb), network(lb)));
+            (all.collect(), page.next_marker)
+        },
     );
-    Ok(read.await?.into_iter().collect())
+    let all = read.await?;
+    let groups = all.iter().map(|(_, lb)| (lb.arn.clone(), lb.groups.clone())).collect();
+    let network = all.into_iter().filter(|(is_network, _)| *is_network);
+    Ok((network.map(|(_, lb)| (lb.name.clone(), lb)).collect(), groups))
 }
 
-fn network(lb: &elb::LoadBalancer) -> Option<(String, Network)> {
+fn network(lb: &elb::LoadBalancer) -> Network {
     let failed = lb.state().filter(|s| s.code() == Some(&elb::LoadBalancerStateEnum::Failed));
-    let network = Network {
+    let source_nat = lb.enable_prefix_for_ipv6_source_nat();
+    let private_link = lb.enforce_security_group_inbound_rules_on_private_link_traffic();
+    Network {
         arn: text(lb.load_balancer_arn()),
+        name: text(lb.load_balancer_name()),
+        stack: None,
         hostname: text(lb.dns_name()),
         failure: failed.map(|state| text(state.reason())),
         listeners: Vec::new(),
         internal: lb.scheme() == Some(&elb::LoadBalancerSchemeEnum::Internal),
-        subnets: lb.availability_zones().iter().map(|zone| text(zone.subnet_id())).collect(),
+        dual_stack: lb.ip_address_type() == Some(&elb::IpAddressType::Dualstack),
+        source_nat: source_nat == Some(&elb::EnablePrefixForIpv6SourceNatEnum::On),
+        mappings: lb.availability_zones().iter().map(mapping).collect(),
         groups: lb.security_groups().to_vec(),
-    };
-    let is_network = lb.r#type() == Some(&elb::LoadBalancerTypeEnum::Network);
-    is_network.then(|| (text(lb.load_balancer_name()), network))
+        exempts_private_link: private_link == Some("off"),
+    }
+}
+
+fn mapping(zone: &elb::AvailabilityZone) -> Mapping {
+    let addresses = || zone.load_balancer_addresses().iter();
+    Mapping {
+        subnet: text(zone.subnet_id()),
+        eip: addresses().find_map(|address| address.allocation_id.clone()),
+        private_ip: addresses().find_map(|address| address.private_ipv4_address.clone()),
+        ipv6: addresses().find_map(|address| address.ipv6_address.clone()),
+        source_nat_prefix: zone.source_nat_ipv6_prefixes().first().cloned(),
+    }
 }
 
 /// All of the VPC, attached or not, without their members.
@@ -78,9 +112,11 @@ pub(in crate::load_balancers) async fn target_groups_of(
 
 fn target_group(group: &elb::TargetGroup) -> TargetGroup {
     let probe_protocol = protocol(group.health_check_protocol());
+    let is_http = probe_protocol.starts_with("HTTP");
     let probe = Probe {
+        codes: text(group.matcher().and_then(elb::Matcher::http_code).filter(|_| is_http)),
         port: group.health_check_port().and_then(|port| port.parse().ok()),
-        path: text(group.health_check_path().filter(|_| probe_protocol.starts_with("HTTP"))),
+        path: text(group.health_check_path().filter(|_| is_http)),
         protocol: probe_protocol,
         interval: group.health_check_interval_seconds.unwrap_or_default(),
         timeout: group.health_check_timeout_seconds,
@@ -91,25 +127,36 @@ fn target_group(group: &elb::TargetGroup) -> TargetGroup {
         arn: text(group.target_group_arn()),
         name: text(group.target_group_name()),
         balancer: group.load_balancer_arns().first().map(|arn| name_in(arn)),
-        node_port: group.port.unwrap_or_default(),
+        port: group.port.unwrap_or_default(),
+        has_ip_targets: group.target_type() == Some(&elb::TargetTypeEnum::Ip),
+        is_ipv6: group.ip_address_type() == Some(&elb::TargetGroupIpAddressTypeEnum::Ipv6),
         protocol: protocol(group.protocol()),
         probe,
         ..TargetGroup::default()
     }
 }
 
-pub(in crate::load_balancers) async fn listeners(apis: &Apis, arn: &str) -> Result<Vec<Listener>> {
+pub(in crate::load_balancers) async fn listeners(
+    apis: &Apis,
+    arn: &str,
+    spec: &Spec,
+) -> Result<Vec<Listener>> {
     let entry = |listener: &elb::Listener| {
         let tls = listener.protocol() == Some(&elb::ProtocolEnum::Tls);
         let certificate = listener.certificates().first().filter(|_| tls);
-        let target = listener.default_actions().iter().find_map(elb::Action::target_group_arn);
+        let target = listener.default_actions().iter().find_map(|action| {
+            let weighted = || action.forward_config()?.target_groups().first()?.target_group_arn();
+            action.target_group_arn().or_else(weighted)
+        });
         Listener {
             arn: text(listener.listener_arn()),
             port: listener.port.unwrap_or_default(),
             protocol: protocol(listener.protocol()),
             certificate: certificate.and_then(|certificate| certificate.certificate_arn.clone()),
             tls_policy: listener.ssl_policy.clone().filter(|_| tls),
+            alpn: listener.alpn_policy().first().filter(|it| tls && *it != "None").cloned(),
             target: target.map(name_in).unwrap_or_default(),
+            ..Listener::default()
         }
     };
     let read = apis.elbv2.list(
@@ -117,7 +164,34 @@ pub(in crate::load_balancers) async fn listeners(apis: &Apis, arn: &str) -> Resu
         |c, marker| c.describe_listeners().load_balancer_arn(arn).set_marker(marker).send(),
         |page| (page.listeners().iter().map(entry).collect(), page.next_marker),
     );
-    read.await
+    try_join_all(read.await?.into_iter().map(|listener| complete(apis, listener, spec))).await
+}
+
+/// Adds what the listing does not show, if the Service has a say in it.
+async fn complete(apis: &Apis, mut listener: Listener, spec: &Spec) -> Result<Listener> {
+    let arn = &listener.arn;
+    if listener.certificate.is_some() && super::listeners::manages_certificates(spec) {
+        let read = apis.elbv2.list(
+            "DescribeListenerCertificates",
+            |c, marker| {
+                c.describe_listener_certificates().listener_arn(arn).set_marker(marker).send()
+            },
+            |page| {
+                let extra = page.certificates().iter().filter(|it| it.is_default != Some(true));
+                (extra.map(|it| text(it.certificate_arn())).collect(), page.next_marker)
+            },
+        );
+        listener.extra_certificates = read.await?.into_iter().collect();
+    }
+    if spec.external.as_ref().is_some_and(|it| it.listener_attributes.contains_key(&listener.port))
+    {
+        let call = apis.elbv2.call("DescribeListenerAttributes", |c| {
+            c.describe_listener_attributes().listener_arn(arn).send()
+        });
+        let pair = |it: &elb::ListenerAttribute| (text(it.key()), text(it.value()));
+        listener.attributes = call.await?.attributes().iter().map(pair).collect();
+    }
+    Ok(listener)
 }
 
 /// The group with its targets.
@@ -128,26 +202,26 @@ pub(in crate::load_balancers) async fn targets(
     let call = apis.elbv2.call("DescribeTargetHealth", |c| {
         c.describe_target_health().target_group_arn(&group.arn).send()
     });
-    let (mut members, mut draining, mut strays) =
-        (BTreeMap::new(), BTreeSet::new(), BTreeSet::new());
+    let (mut members, mut draining) = (BTreeMap::new(), BTreeSet::new());
     for described in call.await?.target_health_descriptions() {
         let Some(target) = described.target() else { continue };
+        // An IPv6 address has many spellings.
+        let id = text(target.id());
+        let id = id.parse::<IpAddr>().map_or(id, |address| address.to_string());
+        let target = (id, target.port.unwrap_or(group.port));
         let state = described.target_health().and_then(elb::TargetHealth::state);
         let health = match state.map(elb::TargetHealthStateEnum::as_str) {
             Some("draining") => {
-                draining.insert(text(target.id()));
+                draining.insert(target);
                 continue;
             }
             Some("initial") => Health::Initial,
             Some("healthy") => Health::Healthy,
             _ => Health::Other,
         };
-        match target.port.filter(|&port| port != group.node_port) {
-            Some(port) => drop(strays.insert((text(target.id()), port))),
-            None => drop(members.insert(text(target.id()), health)),
-        }
+        members.insert(target, health);
     }
-    Ok(TargetGroup { members, draining, strays, ..group.clone() })
+    Ok(TargetGroup { members, draining, ..group.clone() })
 }
 
 pub(in crate::load_balancers) async fn attributes(apis: &Apis, arn: &str) -> Result<Attributes> {

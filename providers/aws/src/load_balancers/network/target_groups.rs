@@ -3,17 +3,16 @@
 use cloud_api::{Action, Change, Cluster, Part, Service, Want};
 
 use super::model::{Health, TargetGroup, Write};
+use super::{instance_targets, ip_targets};
 use crate::account::Site;
-use crate::load_balancers::attributes;
-use crate::load_balancers::members::{self, Ids, Moves};
 use crate::load_balancers::names::{self, Shape};
 use crate::load_balancers::plan::Facts;
 use crate::load_balancers::probe::Probe;
-use crate::load_balancers::spec::{Listener, Spec};
+use crate::load_balancers::spec::{Listener, Spec, transports};
 use crate::load_balancers::steps::{Plan, Stage, Write::Network as Do};
+use crate::load_balancers::{attributes, external};
 
 const KIND: &str = "target group";
-const TARGETS_PER_CALL: usize = 100;
 /// The timeout of a probe that names none, in seconds.
 const DEFAULT_TIMEOUT: i32 = 10;
 
@@ -37,11 +36,12 @@ pub(in crate::load_balancers) fn of_service(
     let (balancer, prefix) = (service.uid.cloud_name(), names::prefix(service));
     let is_ours = |group: &&TargetGroup| {
         match &group.balancer {
+            _ if group.stack.is_some() => return false,
             Some(user) => return *user == balancer,
             None if !group.name.starts_with(&prefix) => return false,
             None => {}
         }
-        let shape = shape(group.node_port, &group.protocol, &group.probe);
+        let shape = shape(group.port, &group.protocol, &group.probe);
         let for_a_port_of = |service: &Service, shape: &Shape| {
             let ports = service.ports.iter().map(|port| port.port.into());
             shape.explains(&group.name, site, service, ports)
@@ -49,7 +49,7 @@ pub(in crate::load_balancers) fn of_service(
         // Names do not hold the UID, so a Service that was made again gets the same ones.
         let is_in_use_by = |other: &Service| {
             let has_port =
-                other.ports.iter().any(|p| p.node_port.map(i32::from) == Some(group.node_port));
+                other.ports.iter().any(|p| p.node_port.map(i32::from) == Some(group.port));
             other.uid != service.uid && other.want == Want::Present && has_port
         };
         let mut others = cluster.services.values();
@@ -93,7 +93,7 @@ pub(super) fn ensure(
     let all = &facts.seen.target_groups;
     let is_current =
         |group: &TargetGroup| current.is_some_and(|current| current.name == group.name);
-    let serving = all.iter().filter(|group| group.serves(listener));
+    let serving = all.iter().filter(|group| group.serves(spec, listener));
     let serving =
         serving.max_by_key(|group| (is_current(group), group.balancer.is_some(), &group.name));
     let group = serving.cloned().unwrap_or_else(|| create(facts, spec, listener, plan));
@@ -107,30 +107,38 @@ pub(super) fn ensure(
             Write::SetProbe { group: group.name.clone(), probe, old_port: group.probed_port() };
         plan.add(Stage::Listen, Do(write), [change]);
     }
-    let same_port =
-        |old: &&TargetGroup| old.balancer.is_some() && old.node_port == listener.node_port;
+    let same_port = |old: &&TargetGroup| old.balancer.is_some() && old.port == listener.node_port;
     let replaced = current.or(all.iter().find(same_port));
-    set_attributes(spec, &group, replaced.filter(|old| old.name != group.name), plan);
+    // The annotations of an external Service can set every attribute, so its groups inherit none.
+    let replaced = replaced.filter(|old| old.name != group.name && spec.external.is_none());
+    set_attributes(spec, listener, &group, replaced, plan);
     move_members(facts, &group, plan);
     group
 }
 
 fn create(facts: &Facts, spec: &Spec, listener: &Listener, plan: &mut Plan) -> TargetGroup {
     let shape = shape(listener.node_port, &listener.node_protocol, &spec.probe);
-    let group = TargetGroup {
+    let mut group = TargetGroup {
         name: shape.name(facts.site, facts.service, listener.port),
-        node_port: shape.node_port,
+        port: shape.node_port,
         protocol: shape.protocol,
+        is_ipv6: has_ipv6_targets(facts, spec),
         probe: probe(spec, None),
         ..TargetGroup::default()
     };
+    if let Some(external) = &spec.external {
+        group.stack = Some(facts.service.to_string());
+        group.service_port = Some(listener.port);
+        group.has_ip_targets = external.ip_targets;
+        group.name = external::target_group_name(facts.site, facts.service, &group);
+    }
     let check = format!("{} {}{}", spec.probe.protocol, spec.probe.port_text(), spec.probe.path);
     let change = Change::new(Action::Create, KIND, &group.name)
         .part(Part::Listener)
         .field("Protocol", "", &group.protocol)
-        .field("Port", "", group.node_port)
+        .field("Port", "", group.port)
         .field("HealthCheck", "", check);
-    let tags = names::tags(facts.site, facts.service, &spec.user_tags);
+    let tags = facts.tags(spec, &format!("{}:{}", facts.service, listener.port), &spec.user_tags);
     let write = Write::CreateTargetGroup { group: Box::new(group.clone()), tags };
     plan.add(Stage::Make, Do(write), [change]);
     group
@@ -138,12 +146,14 @@ fn create(facts: &Facts, spec: &Spec, listener: &Listener, plan: &mut Plan) -> T
 
 fn set_attributes(
     spec: &Spec,
+    listener: &Listener,
     group: &TargetGroup,
     replaced: Option<&TargetGroup>,
     plan: &mut Plan,
 ) {
     let actual = group.attributes.clone().unwrap_or_default();
-    let changed = attributes::differing(&spec.target_attributes, &actual);
+    let asked = spec.target_attributes.get(&listener.port).cloned().unwrap_or_default();
+    let changed = attributes::differing(&asked, &actual);
     if !changed.is_empty() {
         let change = Change::new(Action::Update, KIND, &group.name);
         let change = attributes::describe(change, &actual, &changed);
@@ -162,9 +172,9 @@ fn set_attributes(
         );
         return plan.warn("PermissionMissing", why);
     };
-    inherited.retain(|key, _| !spec.target_attributes.contains_key(key));
+    inherited.retain(|key, _| !asked.contains_key(key));
     // These have defaults that depend on the protocol, which AWS enforces for UDP.
-    if (old.protocol == "UDP") != spec.udp {
+    if transports(&old.protocol) != transports(&group.protocol) {
         inherited.retain(|key, _| !key.contains("client_ip") && !key.contains("termination"));
     }
     if !attributes::differing(&inherited, &actual).is_empty() {
@@ -177,53 +187,28 @@ fn set_attributes(
 pub(super) fn is_warming_up(facts: &Facts, old: &TargetGroup, new: &TargetGroup) -> bool {
     // A stale read may show no target at all.
     let is_down = !old.members.is_empty() && old.members.values().all(|it| *it == Health::Other);
+    let shares_protocol =
+        transports(&old.protocol).iter().any(|it| transports(&new.protocol).contains(it));
+    let owner = facts.owner_of_node_port(old.port).filter(|_| !old.has_ip_targets);
+    let awaits_endpoints =
+        new.has_ip_targets && !facts.cluster.endpoints.contains_key(&facts.service.uid);
     facts.waits
         && !is_down
-        && (old.protocol == "UDP") == (new.protocol == "UDP")
-        && facts.owner_of_node_port(old.node_port).is_none_or(|uid| *uid == facts.service.uid)
-        && new.members.values().any(|health| *health == Health::Initial)
+        && shares_protocol
+        && owner.is_none_or(|uid| *uid == facts.service.uid)
+        && (awaits_endpoints || new.members.values().any(|health| *health == Health::Initial))
+}
+
+/// A target group cannot change its family, so the first one decides for all.
+pub(in crate::load_balancers) fn has_ipv6_targets(facts: &Facts, spec: &Spec) -> bool {
+    facts.seen.target_groups.first().map_or(spec.addresses.ipv6_targets, |group| group.is_ipv6)
 }
 
 pub(super) fn move_members(facts: &Facts, group: &TargetGroup, plan: &mut Plan) {
-    let current: Ids = group.members.keys().cloned().collect();
-    let Moves { join, mut leave, recheck, expects_more } = match facts.backends {
-        Some(backends) => backends.moves(&current, true),
-        // With no word from the cluster, a new group gets those members of the others that run.
-        None if group.balancer.is_none() => {
-            let running = facts.machines.iter().filter(|(_, listed)| listed.can_be_target());
-            let join = running.map(|(id, _)| id.clone()).filter(|id| !current.contains(id));
-            Moves { join: join.collect(), ..Moves::default() }
-        }
-        None => Moves::default(),
-    };
-    plan.recheck_members(recheck);
-    let join: Ids = join.into_iter().take(TARGETS_PER_CALL).collect();
-    if !join.is_empty() {
-        let change = members::change(Action::Create, &group.name, &join);
-        plan.add(
-            Stage::Join,
-            Do(Write::Register(group.name.clone(), group.node_port, join)),
-            [change],
-        );
-    }
-    // The last members that carry traffic stay until one of the others is in service.
-    let stays =
-        |wanted| group.members.iter().any(|(id, &health)| health == wanted && !leave.contains(id));
-    if facts.waits
-        && group.balancer.is_some()
-        && (expects_more || stays(Health::Initial))
-        && !stays(Health::Healthy)
-    {
-        let count = leave.len();
-        leave.retain(|id| group.members.get(id) == Some(&Health::Other));
-        plan.holds_member |= leave.len() < count;
-    }
-    let strays = group.strays.iter().filter(|_| facts.backends.is_some()).cloned();
-    let leave = leave.into_iter().map(|id| (id, group.node_port)).chain(strays);
-    let leave: Vec<_> = leave.take(TARGETS_PER_CALL).collect();
-    if !leave.is_empty() {
-        let change = members::change(Action::Delete, &group.name, leave.iter().map(|(id, _)| id));
-        plan.add(Stage::Leave, Do(Write::Deregister(group.name.clone(), leave)), [change]);
+    if group.has_ip_targets {
+        ip_targets::follow(facts, group, plan);
+    } else {
+        instance_targets::follow(facts, group, plan);
     }
 }
 

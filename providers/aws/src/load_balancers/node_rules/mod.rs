@@ -3,5 +3,7 @@
 mod plan;
 mod request;
 
-pub(super) use self::plan::{candidates, for_classic, for_network, release, trusted};
+pub(super) use self::plan::{
+    candidates, editable, for_classic, for_network, hosts_of, release, trusted,
+};
 pub(super) use self::request::{Request, balancer_of};

@@ -8,11 +8,11 @@ use cloud_api::{Action, Annotations};
 use super::request::{CLIENT, HEALTH, REPLACES, Request, balancer_of};
 use crate::cluster_tag::ClusterTag;
 use crate::instances::Machine;
-use crate::load_balancers::groups::{Group, Groups, Rule, RuleEdit, Rules};
-use crate::load_balancers::network::TargetGroup;
+use crate::load_balancers::groups::{Group, Groups, Rule, RuleEdit, Rules, Source};
+use crate::load_balancers::network::{self, TargetGroup};
 use crate::load_balancers::plan::Facts;
-use crate::load_balancers::spec::{self, EVERYONE, Kind, Spec};
-use crate::load_balancers::steps::{Plan, Stage, Write};
+use crate::load_balancers::spec::{self, EVERYONE, EVERYONE_V6, Kind, Spec, transports};
+use crate::load_balancers::steps::{Plan, Stage};
 use crate::load_balancers::{annotations, own_group};
 
 /// The group from which the Nodes admit a classic load balancer: the first tagged one, else the
@@ -55,7 +55,9 @@ pub(in crate::load_balancers) fn trusted(facts: &Facts) -> BTreeSet<String> {
 }
 
 /// The groups that may get or lose rules. The one of `ElbSecurityGroup` is never edited.
-fn editable<'a>(facts: &Facts<'a>) -> impl Iterator<Item = &'a Group> {
+pub(in crate::load_balancers) fn editable<'a>(
+    facts: &Facts<'a>,
+) -> impl Iterator<Item = &'a Group> {
     let config = &facts.site.config;
     let groups = facts.seen.groups.values().map(|group| &**group);
     groups.filter(|group| {
@@ -64,7 +66,7 @@ fn editable<'a>(facts: &Facts<'a>) -> impl Iterator<Item = &'a Group> {
 }
 
 fn request(facts: &Facts) -> Request {
-    Request { balancer: facts.name.clone(), ..Request::default() }
+    Request { balancer: facts.service.uid.cloud_name(), ..Request::default() }
 }
 
 /// The ports that the load balancer probes or has just probed.
@@ -137,16 +139,29 @@ pub(in crate::load_balancers) fn for_network(
             existing(&|group, rule, note| *note == client || is_for_our_probes(group, rule, note));
         return settle(facts, request, plan);
     };
-    let mut node_ports: BTreeSet<_> =
-        spec.listeners.iter().map(|listener| listener.node_port).collect();
+    let listening = spec.listeners.iter().map(|it| (&it.node_protocol, it.node_port));
+    let forwarded = listening.chain(held.iter().map(|group| (&group.protocol, group.port)));
+    let traffic: BTreeSet<_> = forwarded
+        .flat_map(|(protocol, port)| transports(protocol).iter().map(move |it| (*it, port)))
+        .collect();
+    let node_ports: BTreeSet<_> = traffic.iter().map(|(_, port)| *port).collect();
+    let wanted_probes = spec.listeners.iter().map(|it| spec.probe.port.unwrap_or(it.node_port));
     let mut probed: BTreeSet<_> =
-        node_ports.iter().map(|&port| spec.probe.port.unwrap_or(port)).collect();
-    node_ports.extend(held.iter().map(|group| group.node_port));
-    probed.extend(held.iter().map(|group| group.probed_port()));
-    let needed = spec.udp || spec.sources != [EVERYONE] || probed != node_ports;
+        wanted_probes.chain(held.iter().map(|group| group.probed_port())).collect();
+    let ipv6 = network::has_ipv6_targets(facts, spec);
+    let sources = spec.exposure.sources_of(ipv6);
+    let everyone = if ipv6 { EVERYONE_V6 } else { EVERYONE };
+    let is_open = sources == [Source::Range(everyone.into())];
+    // Hidden clients come from where the probes do. Only the load balancer's groups can filter them.
+    let is_filtered = facts.seen.network.as_ref().is_some_and(|lb| !lb.groups.is_empty());
+    if spec.hides_clients() && is_filtered && !is_open {
+        probed.extend(&node_ports);
+    }
+    let has_udp = traffic.iter().any(|(protocol, _)| *protocol == "udp");
+    let needed = has_udp || !is_open || probed != node_ports;
     // Older Go releases make these rules even where all the world is admitted. They open nothing
     // there, so they stay until the ports or the ranges change.
-    let open = node_ports.iter().map(|&port| Rule::port("tcp", port, EVERYONE));
+    let open = node_ports.iter().map(|&port| Rule::port("tcp", port, everyone));
     let unchanged = open.eq(existing(&|_, _, note| *note == client).into_keys());
     let signed = existing(&|_, _, note| *note == health);
     match subnets {
@@ -159,9 +174,8 @@ pub(in crate::load_balancers) fn for_network(
         }
         None => request.wanted = existing(&is_for_our_probes),
     }
-    let protocol = if spec.udp { "udp" } else { "tcp" };
-    for &port in &node_ports {
-        let rules = spec.sources.iter().map(|range| Rule::port(protocol, port, range));
+    for (protocol, port) in traffic {
+        let rules = sources.iter().map(|source| Rule::new(protocol, port, source.clone()));
         request.wanted.extend(rules.map(|rule| (rule, client.clone())));
     }
     take_over(facts, plan);
@@ -212,10 +226,8 @@ pub(in crate::load_balancers) fn release(facts: &Facts, plan: &mut Plan) {
 }
 
 fn add(plan: &mut Plan, stage: Stage, edit: RuleEdit) {
-    if !edit.rules.is_empty() {
-        let changes = edit.changes(&edit.group);
-        plan.add(stage, Write::Rules(edit), changes);
-    }
+    let group = edit.group.clone();
+    plan.edit_rules(stage, edit, &group);
 }
 
 fn settle(facts: &Facts, mut request: Request, plan: &mut Plan) {
@@ -272,11 +284,27 @@ fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> 
         let ours = holding.filter(|group| request.described || cluster.marks(&group.tags));
         return ours.map(|group| group.id.clone()).collect();
     };
+    let mut hosts = hosts_of(facts, &backends.machines, |group| request.is_in(group), plan);
+    // Revoking a rule may cut the connections that are draining.
+    let draining = backends.draining.iter().flat_map(|m| candidates(cluster, groups, m)).flatten();
+    let is_host = |id: &&String| groups.get(*id).is_some_and(|group| request.is_in(group));
+    hosts.extend(draining.filter(is_host).cloned());
+    hosts
+}
+
+/// One group for each machine. One that `holds_rules` already is preferred.
+pub(in crate::load_balancers) fn hosts_of(
+    facts: &Facts,
+    machines: &[Arc<Machine>],
+    holds_rules: impl Fn(&Group) -> bool,
+    plan: &mut Plan,
+) -> BTreeSet<String> {
+    let (cluster, groups) = (&facts.site.cluster, &facts.seen.groups);
     let (mut hosts, mut sorts) = (BTreeSet::new(), BTreeSet::new());
-    for machine in backends.machines.iter().filter(|machine| sorts.insert(&machine.groups)) {
+    for machine in machines.iter().filter(|machine| sorts.insert(&machine.groups)) {
         let rank = |id: &&String| {
             let group = groups.get(*id);
-            (group.map(|g| (!request.is_in(g), cluster.membership(&g.tags))), (*id).clone())
+            (group.map(|g| (!holds_rules(g), cluster.membership(&g.tags))), (*id).clone())
         };
         match candidates(cluster, groups, machine) {
             Some(ids) => hosts.extend(ids.into_iter().min_by_key(rank).cloned()),
@@ -290,9 +318,5 @@ fn hosts(facts: &Facts, request: &Request, plan: &mut Plan) -> BTreeSet<String> 
             ),
         }
     }
-    // Revoking a rule may cut the connections that are draining.
-    let draining = backends.draining.iter().flat_map(|m| candidates(cluster, groups, m)).flatten();
-    let is_host = |id: &&String| groups.get(*id).is_some_and(|group| request.is_in(group));
-    hosts.extend(draining.filter(is_host).cloned());
     hosts
 }

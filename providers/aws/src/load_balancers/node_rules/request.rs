@@ -68,7 +68,7 @@ impl Request {
         let mut missing = self.wanted.clone();
         for (rule, note) in &self.wanted {
             if group.rules.get(rule).unwrap_or(note).starts_with(CLIENT) {
-                missing.insert(Rule::path_mtu(rule.source.clone()), MTU.into());
+                missing.extend(Rule::path_mtu(&rule.source).map(|rule| (rule, MTU.into())));
             }
         }
         missing.retain(|rule, _| !group.has(rule));

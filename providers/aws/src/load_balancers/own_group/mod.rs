@@ -3,5 +3,5 @@
 mod plan;
 mod write;
 
-pub(super) use self::plan::{attachable, find, remove};
+pub(super) use self::plan::{USERS_GROUPS, admit, attachable, create, deletion, find, remove};
 pub(super) use self::write::{Write, apply};

@@ -8,11 +8,14 @@ use super::Write;
 use crate::cluster_tag::Membership;
 use crate::load_balancers::groups::{Group, Rule, RuleEdit, Rules, Source};
 use crate::load_balancers::plan::Facts;
-use crate::load_balancers::spec::{self, Kind, Spec};
+use crate::load_balancers::spec::{Kind, Spec, transports};
 use crate::load_balancers::steps::{self, Plan, Stage, Write::Group as Do, listed};
-use crate::load_balancers::{annotations, attributes, names};
+use crate::load_balancers::{annotations, attributes, external, names};
 
 const KIND: &str = "security group";
+/// Why the sources are not restricted where the Service or the cloud config names groups.
+pub(in crate::load_balancers) const USERS_GROUPS: &str = "the load balancer's security groups are yours, and are never edited. Restrict the sources \
+     there, and remove them from the Service";
 
 /// aws-load-balancer-controller gives its groups the same names as we give ours, and this tag.
 const OTHER_CONTROLLER: &str = "elbv2.k8s.aws/cluster";
@@ -45,7 +48,7 @@ fn is_foreign(facts: &Facts, group: &Group) -> bool {
     let user_tags =
         annotations::pairs(Annotations::new(&facts.service.annotations), &annotations::TAGS);
     let may_be_the_users =
-        user_tags.contains_key(OTHER_CONTROLLER) && !spec::is_elsewhere(facts.service);
+        user_tags.contains_key(OTHER_CONTROLLER) && !external::is_selected(facts.service);
     has_both && !may_be_the_users && group.name == name(facts, Kind::Network)
 }
 
@@ -90,45 +93,61 @@ fn ensure(facts: &Facts, spec: &Spec, new_tags: &Tags, plan: &mut Plan) -> Resul
                 Kind::Classic => {
                     format!("Security group for Kubernetes ELB {} ({})", facts.name, facts.service)
                 }
-                Kind::Network => "[k8s] Managed SecurityGroup for LoadBalancer".into(),
+                Kind::Network => names::NETWORK_GROUP_DESCRIPTION.into(),
             };
             let tags = facts.site.cluster.stamp(spec.user_tags.clone());
-            fresh =
-                Arc::new(Group { id: name.clone(), name: name.clone(), tags, ..Group::default() });
-            let write = Write::Create { group: fresh.clone(), description };
-            plan.add(
-                Stage::Group,
-                Do(write),
-                [Change::new(Action::Create, KIND, &name).part(Part::Firewall)],
-            );
+            fresh = create(&name, description, tags, Do, plan);
             &fresh
         }
     };
-    let protocol = if spec.udp { "udp" } else { "tcp" };
+    admit(spec, current, true, plan);
+    Ok(current.id.clone())
+}
+
+/// Plans a new group, whose name stands for its ID until it has one.
+pub(in crate::load_balancers) fn create(
+    name: &str,
+    description: String,
+    tags: Tags,
+    wrap: fn(Write) -> steps::Write,
+    plan: &mut Plan,
+) -> Arc<Group> {
+    let group = Arc::new(Group { id: name.into(), name: name.into(), tags, ..Group::default() });
+    let change = Change::new(Action::Create, KIND, name).part(Part::Firewall);
+    plan.add(Stage::Group, wrap(Write::Create { group: group.clone(), description }), [change]);
+    group
+}
+
+/// Has the group admit the Service's sources to its ports, and nothing else.
+pub(in crate::load_balancers) fn admit(
+    spec: &Spec,
+    group: &Group,
+    path_mtu: bool,
+    plan: &mut Plan,
+) {
     let mut wanted = Rules::new();
-    for range in &spec.sources {
-        let ports = spec.listeners.iter().map(|l| Rule::port(protocol, l.port, range));
-        let rules = ports.chain([Rule::path_mtu(Source::Range(range.clone()))]);
-        wanted.extend(rules.map(|rule| (rule, String::new())));
+    for source in &spec.exposure.sources {
+        for listener in &spec.listeners {
+            let rule = |protocol: &&str| Rule::new(protocol, listener.port, source.clone());
+            let rules = transports(&listener.protocol).iter().map(rule);
+            wanted.extend(rules.map(|rule| (rule, String::new())));
+        }
+        wanted
+            .extend(Rule::path_mtu(source).filter(|_| path_mtu).map(|rule| (rule, String::new())));
     }
-    let (mut missing, mut surplus) = (wanted.clone(), current.rules.clone());
-    missing.retain(|rule, _| !current.has(rule));
+    let (mut missing, mut surplus) = (wanted.clone(), group.rules.clone());
+    missing.retain(|rule, _| !group.has(rule));
     surplus.retain(|rule, _| !wanted.contains_key(rule));
     let on_wanted_port = |rule: &Rule| spec.listeners.iter().any(|it| rule.opens(it.port));
     let (unwanted, spare) = surplus.into_iter().partition(|(rule, _)| on_wanted_port(rule));
-    missing.extend(current.to_reassert(&wanted, &unwanted));
+    missing.extend(group.to_reassert(&wanted, &unwanted));
     for (stage, action, rules) in [
         (Stage::Admit, Action::Create, missing),
         (Stage::Restrict, Action::Delete, unwanted),
         (Stage::Detach, Action::Delete, spare),
     ] {
-        if !rules.is_empty() {
-            let edit = RuleEdit::new(action, &current.id, rules);
-            let changes = edit.changes(&name);
-            plan.add(stage, steps::Write::Rules(edit), changes);
-        }
+        plan.edit_rules(stage, RuleEdit::new(action, &group.id, rules), &group.name);
     }
-    Ok(current.id.clone())
 }
 
 fn retag(facts: &Facts, group: &Group, new_tags: &Tags, plan: &mut Plan) -> Result<()> {
@@ -182,10 +201,14 @@ pub(in crate::load_balancers) fn remove(facts: &Facts, kind: Kind, plan: &mut Pl
             return;
         }
     }
-    let change = Change::new(Action::Delete, KIND, &group.name);
-    plan.add(
-        Stage::Remove,
-        Do(Write::Delete { id: group.id.clone(), name: group.name.clone() }),
-        [change],
-    );
+    deletion(group, Do, plan);
+}
+
+pub(in crate::load_balancers) fn deletion(
+    group: &Group,
+    wrap: fn(Write) -> steps::Write,
+    plan: &mut Plan,
+) {
+    let write = Write::Delete { id: group.id.clone(), name: group.name.clone() };
+    plan.add(Stage::Remove, wrap(write), [Change::new(Action::Delete, KIND, &group.name)]);
 }

@@ -1,0 +1,148 @@
+//! The Nodes' rules for external load balancers that have no security group, as those from before
+//! aws-load-balancer-controller 2.6. They admit ranges, and Services with one target port share them.
+
+use std::collections::BTreeSet;
+
+use cloud_api::{Action, IpNet, Service, Want};
+
+use super::node_rules::{OURS, THEIRS, claim, target_ports};
+use crate::load_balancers::groups::{Group, Rule, RuleEdit, Source};
+use crate::load_balancers::network::{self, Network};
+use crate::load_balancers::node_rules::editable;
+use crate::load_balancers::plan::Facts;
+use crate::load_balancers::spec::{self, Spec, transports};
+use crate::load_balancers::steps::{Plan, Stage};
+
+/// The rules of one Service.
+#[derive(Default)]
+struct Wanted {
+    needed: BTreeSet<Rule>,
+    /// Those for probes that a rule for clients makes needless. They stay if they are there.
+    spare: BTreeSet<Rule>,
+}
+
+/// `None` if the ports of its targets are not known.
+fn wanted(
+    facts: &Facts,
+    service: &Service,
+    spec: &Spec,
+    lb: &Network,
+    ipv6: bool,
+) -> Option<Wanted> {
+    let mut wanted = Wanted::default();
+    if spec.external.as_ref()?.manages_rules == Some(false) {
+        return Some(wanted);
+    }
+    let ids = lb.subnets();
+    let subnets = facts.seen.subnets.iter().filter(|subnet| ids.contains(&subnet.id));
+    let subnets: Vec<_> =
+        subnets.filter_map(|it| Some(Source::Range(it.range(ipv6)?.into()))).collect();
+    let clients = if lb.internal && !spec.exposure.names_sources {
+        let ranges = facts.seen.neighbours.vpc_ranges.iter().filter(|it| it.contains(':') == ipv6);
+        ranges.cloned().map(Source::Range).collect()
+    } else {
+        spec.exposure.sources_of(ipv6)
+    };
+    for listener in &spec.listeners {
+        let sources = if spec.shows_clients(listener) { &clients } else { &subnets };
+        for port in target_ports(facts, service, listener.port, ipv6)? {
+            for protocol in transports(&listener.protocol) {
+                wanted
+                    .needed
+                    .extend(sources.iter().map(|it| Rule::new(protocol, port, it.clone())));
+            }
+            for subnet in &subnets {
+                let probe = Rule::new("tcp", spec.probe.port.unwrap_or(port), subnet.clone());
+                let is_spare =
+                    wanted.needed.iter().any(|rule| *rule != probe && includes(rule, &probe));
+                if is_spare { &mut wanted.spare } else { &mut wanted.needed }.insert(probe);
+            }
+        }
+    }
+    Some(wanted)
+}
+
+fn includes(wide: &Rule, narrow: &Rule) -> bool {
+    let range = |rule: &Rule| match &rule.source {
+        Source::Range(range) => range.parse::<IpNet>().ok(),
+        _ => None,
+    };
+    (&wide.protocol, wide.ports) == (&narrow.protocol, narrow.ports)
+        && range(wide).zip(range(narrow)).is_some_and(|(wide, narrow)| wide.contains(&narrow))
+}
+
+pub(super) fn admit(facts: &Facts, spec: &Spec, lb: &Network, hosts: &[&Group], plan: &mut Plan) {
+    let ipv6 = network::has_ipv6_targets(facts, spec);
+    let Some(Wanted { needed, spare }) = wanted(facts, facts.service, spec, lb, ipv6) else {
+        return;
+    };
+    for host in hosts {
+        let present = spare.iter().filter(|rule| host.has(rule));
+        claim(host, needed.iter().chain(present).cloned().collect(), Stage::AdmitOnNodes, plan);
+    }
+    let ports: BTreeSet<_> = needed.iter().filter_map(|rule| rule.ports).collect();
+    let members = facts.seen.target_groups.iter().flat_map(|group| group.members.keys());
+    let old_ports: BTreeSet<_> = members.map(|&(_, port)| (port, port)).collect();
+    let stage = |rule: &Rule| match rule.ports {
+        _ if needed.contains(rule) || spare.contains(rule) => None,
+        Some(own) if ports.contains(&own) => Some(Stage::RestrictOnNodes),
+        Some(old) if old_ports.contains(&old) => None,
+        _ => Some(Stage::Close),
+    };
+    revoke(facts, stage, plan);
+}
+
+/// Removes the rules that no Service wants, once a load balancer has gone.
+pub(super) fn release(facts: &Facts, plan: &mut Plan) {
+    revoke(facts, |_| Some(Stage::Close), plan);
+}
+
+/// Revokes each rule of ours at its `stage`, unless it has none or another Service may want it. The
+/// other controller's rules on the Service's node ports count as ours.
+fn revoke(facts: &Facts, stage: impl Fn(&Rule) -> Option<Stage>, plan: &mut Plan) {
+    let node_ports: BTreeSet<_> = spec::node_ports(facts.service).map(|it| (it, it)).collect();
+    let is_ours = |rule: &Rule, description: &str| {
+        let is_on_node_port = rule.ports.is_some_and(|ports| node_ports.contains(&ports));
+        !matches!(rule.source, Source::Group(_))
+            && (description == OURS || (description == THEIRS && is_on_node_port))
+    };
+    let others = std::cell::LazyCell::new(|| others(facts));
+    for group in editable(facts) {
+        for due in [Stage::RestrictOnNodes, Stage::Close] {
+            let mut rules = group.rules.clone();
+            rules.retain(|rule, description| {
+                is_ours(rule, description)
+                    && stage(rule) == Some(due)
+                    && !others.iter().any(|other| other.may_want(rule))
+            });
+            plan.edit_rules(due, RuleEdit::new(Action::Delete, &group.id, rules), &group.id);
+        }
+    }
+}
+
+/// Another Service whose load balancer has no group, with its rules if they are known.
+struct Other<'a>(&'a Service, Option<Vec<Wanted>>);
+
+impl Other<'_> {
+    fn may_want(&self, rule: &Rule) -> bool {
+        let Self(service, wanted) = self;
+        let Some(wanted) = wanted else {
+            let may_be_its =
+                |port: &cloud_api::Port| port.target_port.is_none_or(|it| rule.opens(it.into()));
+            return spec::node_ports(service).any(|port| rule.opens(port))
+                || (super::has_ip_targets(service) && service.ports.iter().any(may_be_its));
+        };
+        wanted.iter().any(|wanted| wanted.needed.contains(rule) || wanted.spare.contains(rule))
+    }
+}
+
+fn others<'a>(facts: &Facts<'a>) -> Vec<Other<'a>> {
+    let other = |service: &'a Service| {
+        let lb = facts.seen.neighbours.bare.get(&service.to_string())?;
+        let spec = Spec::of(service, &facts.site.config, &mut Vec::new()).ok();
+        let of_family = |ipv6| wanted(facts, service, spec.as_ref()?, lb, ipv6);
+        Some(Other(service, [false, true].into_iter().map(of_family).collect()))
+    };
+    let present = facts.cluster.services.values().filter(|it| it.want == Want::Present);
+    present.filter(|it| it.uid != facts.service.uid).filter_map(|it| other(it)).collect()
+}
