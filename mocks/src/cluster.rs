@@ -132,6 +132,8 @@ impl TestCluster {
                     "--service-account-issuer=https://kubernetes.default.svc",
                     "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/108",
                     "--allow-privileged",
+                    // No kube-proxy runs beside it, so it calls a webhook at an endpoint.
+                    "--enable-aggregator-routing",
                     "--enable-priority-and-fairness=false",
                 ]),
         );

@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, clippy::expect_used, reason = "a step that fails must end the run")]
 
 mod arena;
+mod endpoints;
 mod figures;
 mod nodes;
 mod requests;
@@ -28,6 +29,7 @@ async fn main() -> ExitCode {
         ("aws-restart", services::restart::<MockAws>().boxed_local()),
         ("azure-confirming", services::confirming::<MockAzure>().boxed_local()),
         ("aws-confirming", services::confirming::<MockAws>().boxed_local()),
+        ("aws-rollout", endpoints::rollout().boxed_local()),
         ("aws-scale-up", nodes::scale_up().boxed_local()),
         ("aws-new-nodes", nodes::initialise::<MockAws>().boxed_local()),
         ("azure-new-nodes", nodes::initialise::<MockAzure>().boxed_local()),

@@ -26,6 +26,8 @@ pub enum Variant {
     Usual,
     /// With the disk driver too.
     WithDisks,
+    /// With the webhook for readiness gates too.
+    WithGates,
     /// The default, with which a cordon is no mark.
     IgnoringCordons,
 }
@@ -44,6 +46,11 @@ pub fn install(rig: &Rig, variant: Variant) {
         "clusterCIDR": POD_RANGE,
         "nodeSelector": null,
         "extraArgs": flags,
+        "externalLoadBalancers": {
+            "enabled": rig.cloud.provider() == "aws",
+            "injectReadinessGates": variant == Variant::WithGates,
+            "webhookFailurePolicy": "Fail",
+        },
         "csi": {
             "disk": {
                 "enabled": variant == Variant::WithDisks,

@@ -26,6 +26,7 @@ mod outages;
 mod plan;
 mod replacement;
 mod rig;
+mod rollout;
 mod ruleset;
 mod server;
 mod shell;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 pub const USAGE: &str = "usage: cluster-test [--short] [--product=FILE] [CLUSTER...] [CHECK...]
 clusters: aws azure azure-node-ip
-checks:   routes balancers affinity volume drain plain-drain outages";
+checks:   routes balancers affinity volume rollout drain plain-drain outages";
 
 /// A cloud, with the config that matters to its load balancers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -22,6 +22,7 @@ pub enum Check {
     Balancers,
     Affinity,
     Volume,
+    Rollout,
     Drain,
     PlainDrain,
     Outages,
@@ -30,11 +31,12 @@ pub enum Check {
 const CLUSTERS: [(&str, Cluster); 3] =
     [("aws", Cluster::Aws), ("azure", Cluster::Azure), ("azure-node-ip", Cluster::AzureNodeIp)];
 
-const CHECKS: [(&str, Check); 7] = [
+const CHECKS: [(&str, Check); 8] = [
     ("routes", Check::Routes),
     ("balancers", Check::Balancers),
     ("affinity", Check::Affinity),
     ("volume", Check::Volume),
+    ("rollout", Check::Rollout),
     ("drain", Check::Drain),
     ("plain-drain", Check::PlainDrain),
     ("outages", Check::Outages),
@@ -94,7 +96,7 @@ impl Plan {
         };
         let applies = |check: &Check| match cluster {
             Cluster::Aws => *check != Check::Affinity,
-            Cluster::Azure => true,
+            Cluster::Azure => *check != Check::Rollout,
             Cluster::AzureNodeIp => matches!(check, Check::Drain | Check::PlainDrain),
         };
         CHECKS.into_iter().map(|(_, check)| check).filter(wanted).filter(applies).collect()

@@ -17,7 +17,7 @@ use crate::workload::{self, Kind, Service};
 
 const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 const LEAST_REQUESTS: usize = 1000;
-const TIMEOUT: &str = "--timeout=180s";
+pub const TIMEOUT: &str = "--timeout=180s";
 /// The Nodes take turns with these.
 const MARKS: [&str; 2] = ["cordon NODE", "taint node NODE karpenter.sh/disrupted:NoSchedule"];
 
@@ -29,10 +29,10 @@ pub enum Steps {
     PlainDrain,
 }
 
-struct Tally {
-    sent: usize,
+pub struct Tally {
+    pub sent: usize,
     /// When each failed request was sent, and what became of it.
-    failures: Vec<(jiff::Timestamp, String)>,
+    pub failures: Vec<(jiff::Timestamp, String)>,
 }
 
 pub async fn run(rig: &mut Rig, steps: Steps, short: bool) {
@@ -107,7 +107,7 @@ fn wait_for_healthy_backends(rig: &Rig, services: &[Service]) {
 }
 
 /// Sends at a steady rate, whatever becomes of earlier requests.
-async fn send_requests(to: SocketAddrV4, done: Arc<AtomicBool>) -> Tally {
+pub async fn send_requests(to: SocketAddrV4, done: Arc<AtomicBool>) -> Tally {
     let mut ticks = tokio::time::interval(REQUEST_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut requests = JoinSet::new();

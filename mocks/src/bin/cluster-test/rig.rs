@@ -214,7 +214,8 @@ async fn start_control_plane(folder: &Path) -> TestCluster {
 async fn start_cloud(kind: Cluster) -> (Fake, String) {
     if kind == Cluster::Aws {
         let aws = MockAws::start().await;
-        let config = aws.cloud_config().replace(&aws.url(), &endpoints::api_url());
+        let config = aws.cloud_config().replace(&aws.url(), &endpoints::api_url())
+            + "\n[Global]\nServeExternalLoadBalancers = true\n";
         return (Fake::Aws(Arc::new(aws)), config);
     }
     let azure = MockAzure::start().await;

@@ -32,6 +32,7 @@ pub async fn run(folder: &Path, args: &[&str]) {
             Check::Balancers => traffic::balancers(&rig).await,
             Check::Affinity => traffic::affinity(&rig).await,
             Check::Volume => volume::moves_with_its_pod(&rig).await,
+            Check::Rollout => crate::rollout::run(&rig, plan.short).await,
             Check::Drain => replacement::run(&mut rig, Steps::Manual, plan.short).await,
             Check::PlainDrain => replacement::run(&mut rig, Steps::PlainDrain, plan.short).await,
             Check::Outages => outages::plant_all(&rig).await,
