@@ -27,6 +27,16 @@ clusterCIDR: ""
 # Azure only: also give each Node its ranges.
 allocateNodeCIDRs: false
 
+# AWS only: the Services of aws-load-balancer-controller. See docs/aws-external.md.
+externalLoadBalancers:
+  # The rights that they need. The cloud config must have ServeExternalLoadBalancers = true too.
+  enabled: false
+  # A webhook gives readiness gates to new Pods in the namespaces that have the label
+  # elbv2.k8s.aws/pod-readiness-gate-inject=enabled.
+  injectReadinessGates: false
+  # With Fail, those Pods cannot be made while no replica answers.
+  webhookFailurePolicy: Ignore
+
 replicas: 2
 port: 10258
 verbosity: 2

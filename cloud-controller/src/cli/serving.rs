@@ -25,6 +25,9 @@ pub(crate) struct ServingFlags {
     /// The most streams on one HTTP/2 connection; 0 for 100
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub http2_max_streams_per_connection: u32,
+    /// Serve the admission webhook /inject-readiness-gates, to callers without credentials too
+    #[arg(long, default_value = "false")]
+    pub inject_readiness_gates: bool,
 
     /// The serving certificate with its chain, in PEM; a self-signed one if not given
     #[arg(long, value_name = "FILE")]

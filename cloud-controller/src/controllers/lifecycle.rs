@@ -163,8 +163,13 @@ pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options
             let _span = node_span(view.name()).entered();
             let times =
                 failures.note(view.name().to_owned(), format_args!("Node {}", view.name()), &error);
-            if error.code() == Some(REFUSED) && times.is_power_of_two() {
-                context.events.warning(view.subject(), REFUSED, error);
+            let reason = if error.code() == Some(REFUSED) { REFUSED } else { "CheckingNodeFailed" };
+            let passes = matches!(
+                error.kind(),
+                cloud_api::ErrorKind::Transient | cloud_api::ErrorKind::Busy
+            );
+            if !passes && times.is_power_of_two() {
+                context.events.warning(view.subject(), reason, error);
             }
         }
     }

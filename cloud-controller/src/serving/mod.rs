@@ -1,9 +1,11 @@
-//! The HTTPS port: health checks for anyone, and metrics for those whom the API server allows.
+//! The HTTPS port: health checks for anyone, metrics for those whom the API server allows, and the
+//! webhook for readiness gates.
 
 mod authorities;
 pub(crate) mod connections;
 mod gate;
 mod tls;
+mod webhook;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -42,6 +44,8 @@ struct Server {
     flags: ServingFlags,
     identity: tls::Identity,
     reviews: kube::Client,
+    /// For the webhook.
+    client: kube::Client,
     gate: Gate,
     metrics: Arc<Registry>,
     health: Health,
@@ -63,8 +67,9 @@ pub(crate) async fn start(
     let access = connector.for_reviews(given(&flags.authorization_kubeconfig)).await?.client();
     let gate = Gate::new(flags, reviews.clone(), access);
     let identity = tls::Identity::new(flags)?;
+    let client = connector.client();
     let server =
-        Arc::new(Server { flags: flags.clone(), identity, reviews, gate, metrics, health });
+        Arc::new(Server { flags: flags.clone(), identity, reviews, client, gate, metrics, health });
     let trust = server.trust().await?;
     let address = SocketAddr::new(flags.bind_address, flags.secure_port);
     let listener = connections::listen(address, flags.permit_port_sharing)
@@ -109,8 +114,13 @@ impl Server {
         }
         let service = hyper::service::service_fn(move |request: Request<_>| {
             let (server, authorities, chain) = (self.clone(), authorities.clone(), chain.clone());
-            let request = request.map(drop);
-            async move { Ok::<_, Infallible>(server.answer(&request, &authorities, &chain).await) }
+            async move {
+                // By default the API server shows a webhook no credentials.
+                if server.flags.inject_readiness_gates && request.uri().path() == webhook::PATH {
+                    return Ok(webhook::answer(server.client.clone(), request.into_body()).await);
+                }
+                Ok::<_, Infallible>(server.answer(&request.map(drop), &authorities, &chain).await)
+            }
         });
         if let Err(error) = builder.serve_connection(TokioIo::new(stream), service).await {
             tracing::trace!("a connection to the HTTPS port ended: {error}");

@@ -18,10 +18,13 @@ fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
     let writes_nodes = [Controller::Node, Controller::Lifecycle]
         .into_iter()
         .any(|controller| flags.wants(controller));
-    let rows: [(bool, &str, &[&str]); 10] = [
+    let replaces = services && reader.other_controller().is_some_and(|other| other.is_replaced);
+    let rows: [(bool, &str, &[&str]); 12] = [
         (true, "nodes", &["list", "watch"]),
         (services, "services", &["list", "watch"]),
         (services, "endpointslices", &["list", "watch"]),
+        (replaces, "pods", &["list", "watch"]),
+        (replaces, "pods/status", &["patch"]),
         (flags.election.leader_elect, "leases", &["get", "create", "update"]),
         (!own_writes, "serviceaccounts/token", &["create"]),
         (own_writes, "events", &["create", "patch"]),

@@ -1,5 +1,6 @@
 {{- if not (has .Values.provider (list "aws" "azure")) }}{{ fail "provider must be aws or azure" }}{{ end }}
-{{- $routes := ne .Values.clusterCIDR "" -}}
+{{- $routes := ne .Values.clusterCIDR "" }}
+{{- $webhook := (.Values.externalLoadBalancers).injectReadinessGates -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -51,6 +52,11 @@ spec:
             - --allocate-node-cidrs={{ .Values.allocateNodeCIDRs }}
             - --secure-port={{ .Values.port }}
             - --v={{ .Values.verbosity }}
+            {{- if $webhook }}
+            - --inject-readiness-gates
+            - --tls-cert-file=/etc/webhook/tls.crt
+            - --tls-private-key-file=/etc/webhook/tls.key
+            {{- end }}
             {{- include "cc.configArg" . | nindent 12 }}
             {{- with .Values.extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env: {{- include "cc.env" . | nindent 12 }}
@@ -69,4 +75,10 @@ spec:
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
           volumeMounts: {{- include "cc.configMount" . | nindent 12 }}
+            {{- if $webhook }}
+            - {name: webhook, mountPath: /etc/webhook, readOnly: true}
+            {{- end }}
       volumes: {{- include "cc.configVolume" . | nindent 8 }}
+        {{- if $webhook }}
+        - {name: webhook, secret: {secretName: {{ .Release.Name }}-webhook}}
+        {{- end }}

@@ -4,6 +4,11 @@
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status, services/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if (.Values.externalLoadBalancers).enabled }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [elbv2.k8s.aws], resources: [targetgroupbindings], verbs: [list]}
+{{- end }}
 # For callers of /metrics.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

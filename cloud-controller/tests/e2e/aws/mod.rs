@@ -1,5 +1,7 @@
 //! What is particular to AWS.
 
+mod external;
+
 use cloud_mocks::aws::{Metadata, MockAws};
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::process::Process;
@@ -124,4 +126,15 @@ async fn it_starts_with_a_missing_ssl_cert_file_and_credentials_from_imds_versio
 
     let signers = world.cloud.take_signers();
     assert!(signers.iter().all(|signer| signer.starts_with("instance-key ")), "{signers:?}");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_unready_node_whose_name_is_not_that_of_an_instance_gets_a_warning() {
+    let world = world().await;
+    let _controller = world.start(&[]);
+
+    world.cluster.create("/api/v1/nodes", &json!({"metadata": {"name": "worker-1"}})).await;
+
+    let message = world.event("worker-1", "CheckingNodeFailed").await;
+    assert!(message.contains("worker-1"), "{message}");
 }

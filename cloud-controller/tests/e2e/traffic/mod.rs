@@ -10,13 +10,13 @@ use cloud_mocks::rbac;
 use cloud_mocks::world::{Exposed, World};
 use serde_json::{Value, json};
 
-const READY: &str = "cloud-controller/LoadBalancerReady";
-const HEALTHY: &str = "cloud-controller/BackendsHealthy";
+pub const READY: &str = "cloud-controller/LoadBalancerReady";
+pub const HEALTHY: &str = "cloud-controller/BackendsHealthy";
 const DRAINED: &str = "cloud-controller/Drained";
 const NODE_PORT: u16 = 30080;
 /// The `healthCheckNodePort` of a Local Service.
 const HEALTH_PORT: u16 = 30099;
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const NLB: (&str, &str) = ("service.beta.kubernetes.io/aws-load-balancer-type", "nlb");
 
 fn annotated(pairs: &[(&str, &str)]) -> Value {
@@ -106,13 +106,13 @@ impl<C: MockCloud> Scene<C> {
     }
 }
 
-async fn condition(world: &World<impl MockCloud>, path: &str, kind: &str) -> Option<Value> {
+pub async fn condition(world: &World<impl MockCloud>, path: &str, kind: &str) -> Option<Value> {
     let object = world.cluster.get(path).await?;
     object["status"]["conditions"].as_array()?.iter().find(|it| it["type"] == kind).cloned()
 }
 
 /// Waits until a condition has this type, status and reason, and gives its message.
-async fn says(
+pub async fn says(
     world: &World<impl MockCloud>,
     path: &str,
     [kind, status, reason]: [&str; 3],
