@@ -127,7 +127,8 @@ async fn on_aws_a_good_set_up_is_clean_and_each_mistake_is_named() {
             &["warning", &torn, "conflict", "staging"],
             &["problem", &ambiguous, "ambiguous"],
             &["warning", &doubled, "several of its security groups"],
-            &["warning", "inbound rules of sg-nodes", "50 of"],
+            // One of them is for the Service that serves.
+            &["warning", "inbound rules of sg-nodes", "51 of"],
             &["problem", "Routes", "route table"],
             &["warning", "internet-facing load balancers"],
         ],
