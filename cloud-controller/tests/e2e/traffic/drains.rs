@@ -185,7 +185,8 @@ async fn on_aws_a_node_that_one_service_needs_leaves_the_load_balancers_of_the_o
     scene.taint(0, KARPENTER).await;
 
     scene.world.balancer(&other, "it has left", |it| it.listeners[&80].members.len() == 2).await;
-    assert!(!scene.node_says(0, "False", "LastServingNode").await.contains("other"));
+    let message = scene.node_says(0, "False", "LastServingNode").await;
+    assert!(message.contains("default/web") && !message.contains("default/other"), "{message}");
     assert_eq!(scene.members(), [0, 1, 2]);
 }
 

@@ -123,8 +123,9 @@ async fn nodes_that_are_behind_another_load_balancer() {
     let pools = json!({"properties": {"backendAddressPools": [{"name": "outbound"}]}});
     let other = world.cloud.put("loadBalancers/other", pools);
     let pool = json!([{"id": other["properties"]["backendAddressPools"][0]["id"]}]);
-    world.register_initialised(&world.cloud.launch()).await;
-    world.cloud.edit("networkInterfaces/node-1-nic", |nic| {
+    let machine = world.cloud.launch();
+    world.register_initialised(&machine).await;
+    world.cloud.edit(&format!("networkInterfaces/{}-nic", machine.node_name), |nic| {
         let configuration = &mut nic["properties"]["ipConfigurations"][0]["properties"];
         configuration["loadBalancerBackendAddressPools"] = pool;
     });
