@@ -15,6 +15,8 @@ const BUCKET: (&str, &str) = ("access-log-s3-bucket-name", "logs");
 const FOLDER: (&str, &str) = ("access-log-s3-bucket-prefix", "a b");
 const POLICY: (&str, &str) = ("ssl-negotiation-policy", "Strict");
 const TWO_SUBNETS: (&str, &str) = ("subnets", "subnet-0003, subnet-0001");
+const DUAL: (&str, &str) = ("ip-address-type", "dualstack");
+const SOURCE_NAT: (&str, &str) = ("enable-prefix-for-ipv6-source-nat", "on");
 const PROBE: Pairs = &[
     ("healthcheck-protocol", "https"),
     ("healthcheck-path", "/ready"),
@@ -30,6 +32,7 @@ type Effect = (Pairs<'static>, &'static [&'static str]);
 
 const BOTH: &[Effect] = &[
     (&[("additional-resource-tags", "team=web, alone")], &["tag team=web", "tag alone="]),
+    (&[("security-group-prefix-lists", "pl-1")], &["from pl-1"]),
     (&[("target-node-labels", "pool=edge,gpu")], &["member i-00000000000000001"]),
 ];
 
@@ -72,6 +75,8 @@ const NETWORK: &[Effect] = &[
     (&[CERTIFICATE, POLICY], &["80 Protocol=TLS", "SslPolicy=Strict", "setting Protocol=TCP"]),
     (&[CERTIFICATE, ("backend-protocol", "ssl")], &["setting Protocol=TLS", "certificate/1"]),
     (&[CERTIFICATE, ("ssl-ports", "https")], &["80 Protocol=TCP"]),
+    (&[CERTIFICATE, ("alpn-policy", "HTTP2Only")], &["AlpnPolicy.member.1=HTTP2Only"]),
+    (&[DUAL, SOURCE_NAT], &["IpAddressType=dualstack", "EnablePrefixForIpv6SourceNat=on"]),
     (&[("cross-zone-load-balancing-enabled", "true")], &["cross_zone.enabled=true"]),
     (&[LOG, BUCKET, FOLDER], &["s3.enabled=true", "s3.bucket=logs", "s3.prefix=a b"]),
     (
@@ -95,8 +100,48 @@ const NETWORK: &[Effect] = &[
     ),
 ];
 
+const OF_EXTERNAL: &[Effect] = &[
+    (&[IP], &["TargetType=ip"]),
+    (&[("attributes", "load_balancing.cross_zone.enabled=true")], &["cross_zone.enabled=true"]),
+    (&[("proxy-protocol-per-target-group", "80")], &["proxy_protocol_v2.enabled=true"]),
+    (&[("target-group-attributes.80", "stickiness.enabled=true")], &["stickiness.enabled=true"]),
+    (&[("listener-attributes.TCP-80", "tcp.idle_timeout.seconds=400")], &["timeout.seconds=400"]),
+    (&[("healthcheck-protocol", "HTTP"), ("healthcheck-success-codes", "204")], &["HttpCode=204"]),
+    (&[("inbound-sg-rules-on-private-link-traffic", "off")], &["OnPrivateLinkTraffic=off"]),
+    (&[("enable-icmp-for-path-mtu-discovery", "on")], &["icmp 3 from 0.0.0.0/0"]),
+    (
+        &[("security-groups", "sg-user"), ("manage-backend-security-group-rules", "true")],
+        &["group named-sg-user", "nodes: all from sg-"],
+    ),
+];
+
+/// Other tests show that the first changes nothing, and that the rest are refused.
+const WITHOUT_EFFECT: [&str; 5] = [
+    "enable-tcp-udp-listener",
+    "disable-nlb-sg",
+    "multi-cluster-target-group",
+    "quic-enabled-ports",
+    "minimum-load-balancer-capacity",
+];
+
 /// These are read at creation only.
 const CREATION: &[Effect] = &[
+    (&[("scheme", "internal")], &["scheme internal"]),
+    (&[EXTERNAL, ("name", "shop")], &["network shop: "]),
+    (
+        &[
+            NLB,
+            DUAL,
+            SOURCE_NAT,
+            TWO_SUBNETS,
+            ("ipv6-addresses", "2001:db8:0:2::9, 2001:db8:0:4::9"),
+            ("source-nat-ipv6-prefixes", "2001:db8:0:4:1::/80, auto_assigned"),
+        ],
+        &[
+            "subnet-0003 IPv6Address=2001:db8:0:4::9",
+            "subnet-0001 SourceNatIpv6Prefix=auto_assigned",
+        ],
+    ),
     (&[("internal", "0.0.0.0/0")], &["scheme internal", "subnet subnet-0004"]),
     (
         &[
@@ -115,19 +160,29 @@ const CREATION: &[Effect] = &[
 
 #[tokio::test]
 async fn every_annotation_takes_effect_on_a_new_and_on_a_live_load_balancer() {
-    let (mut rig, machine) = scene("").await;
+    let (mut rig, machine) = scene(SERVE_EXTERNAL).await;
     rig.edit_node(&machine, |n| n.labels = [("pool", "edge"), ("gpu", "1")].into());
     rig.cloud
         .set_tags("subnet-0004", &[("Name", "private"), ("kubernetes.io/role/internal-elb", "")]);
     rig.cloud.add_group("sg-user", &[]);
     rig.cloud.add_group("sg-other", &[]);
-    let mut tried = BTreeSet::new();
-    let groups =
-        [(&[][..], CLASSIC), (&[], BOTH), (&[NLB], NETWORK), (&[NLB], BOTH), (&[], CREATION)];
+    let mut tried = BTreeSet::from(WITHOUT_EFFECT.map(|name| format!("{PREFIX}{name}")));
+    let groups = [
+        (&[][..], CLASSIC),
+        (&[], BOTH),
+        (&[NLB], NETWORK),
+        (&[NLB], BOTH),
+        (&[EXTERNAL], NETWORK),
+        (&[EXTERNAL], BOTH),
+        (&[EXTERNAL], OF_EXTERNAL),
+        (&[], CREATION),
+    ];
     for (kind, effects) in groups {
         for (pairs, lines) in effects {
             let wanted = annotated(web(kind), pairs);
-            tried.extend(wanted.annotations.keys().cloned());
+            let general =
+                |name: &String| name.replace(".TCP-80", ".PROTOCOL-PORT").replace(".80", ".PORT");
+            tried.extend(wanted.annotations.keys().map(general));
             for live in [false, true].into_iter().filter(|&live| !live || effects != CREATION) {
                 if live {
                     rig.apply(&web(kind)).await;
@@ -218,7 +273,7 @@ async fn what_aws_cannot_serve_is_refused_with_the_reason() {
         (edited(|s| s.load_balancer_ip = Some("192.0.2.1".into())), "loadBalancerIP"),
         (edited(|s| s.ports[0].protocol = Protocol::Sctp), "SCTP"),
         (edited(|s| s.ports[0].protocol = Protocol::Udp), "does not carry UDP"),
-        (edited(|s| s.ports.push(Port::new(Protocol::Udp, 53, Some(30053)))), "all TCP or all UDP"),
+        (edited(|s| s.ports.push(Port::new(Protocol::Udp, 53, Some(30053)))), "does not carry UDP"),
         (edited(|s| s.ports[0].node_port = None), "node port"),
         (web(&[("subnets", "nowhere")]), "\"nowhere\" must match one subnet"),
         (web(&[("security-groups", "sg-none")]), "no security group \"sg-none\""),
@@ -241,7 +296,9 @@ async fn an_annotation_of_the_other_kind_or_of_no_kind_is_inert_with_a_warning()
         ("connection-draining-enabled", "x"),
         ("connection-draining-timeout", "x"),
         ("connection-idle-timeout", "x"),
-        ("security-groups", "x"),
+        ("connection-idle-timeout", "3600"),
+        ("nlb-target-type", "ip"),
+        ("listener-attributes.TCP-80", "x"),
     ];
     for (kind, idle) in [(&[][..], classic), (&[NLB], network)] {
         rig.apply(&web(kind)).await;
@@ -265,7 +322,7 @@ async fn the_usual_service_of_ingress_nginx_is_served() {
     ];
     let mut nginx = annotated(cloud_conformance::service("nginx", &[80, 443]), &pairs);
     nginx.traffic_policy = TrafficPolicy::Local { health_check_port: 32000 };
-    assert_eq!(reasons(&rig.apply(&nginx).await), ["IgnoredAnnotation"]);
+    assert_eq!(reasons(&rig.apply(&nginx).await), NOTHING);
     assert_eq!(
         Vec::from_iter(rig.balancer(&nginx).listeners.values().map(|l| l.reachable.len())),
         [1, 1]

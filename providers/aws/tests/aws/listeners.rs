@@ -16,7 +16,8 @@ fn with_udp(mut service: Service, port: u16, node_port: u16) -> Service {
 async fn tcp_and_udp_share_a_listener_where_they_share_a_port() {
     let (mut rig, _) = scene("").await;
     rig.apply(&web(&[NLB])).await;
-    let service = with_udp(with_udp(web(&[NLB]), 80, 30080), 53, 30053);
+    let service =
+        with_udp(with_udp(web(&[NLB, ("enable-tcp-udp-listener", "false")]), 80, 30080), 53, 30053);
 
     rig.apply(&service).await;
 
