@@ -166,6 +166,7 @@ async fn every_annotation_takes_effect_on_a_new_and_on_a_live_load_balancer() {
         .set_tags("subnet-0004", &[("Name", "private"), ("kubernetes.io/role/internal-elb", "")]);
     rig.cloud.add_group("sg-user", &[]);
     rig.cloud.add_group("sg-other", &[]);
+    set_pods(&rig, &web(&[]), &[]);
     let mut tried = BTreeSet::from(WITHOUT_EFFECT.map(|name| format!("{PREFIX}{name}")));
     let groups = [
         (&[][..], CLASSIC),

@@ -129,6 +129,21 @@ async fn dual_stack_udp_needs_source_nat_and_ipv6_targets() {
 }
 
 #[tokio::test]
+async fn one_edit_can_trade_udp_for_ipv6_and_back() {
+    let (rig, _) = scene("NLBSecurityGroupMode = Managed").await;
+    let nat = ("enable-prefix-for-ipv6-source-nat", "on");
+    let udp = with_udp(web(&[NLB, ("ip-address-type", "ipv4")]), 53, 30053);
+    for (service, dual_stack) in [(&udp, 0), (&web(&[NLB, DUAL, nat]), 1), (&udp, 0)] {
+        rig.apply(service).await;
+        assert_eq!(count(&rig, "dualstack"), dual_stack);
+    }
+
+    let mut both = annotated(udp, &[DUAL, nat]);
+    both.ip_families.push(IpFamily::V6);
+    assert_refused(&rig, &both, "its target groups are of IPv4").await;
+}
+
+#[tokio::test]
 async fn a_classic_probe_that_speaks_tls_goes_to_a_port_that_does() {
     let (rig, _) = scene("").await;
     let https = ("backend-protocol", "https");

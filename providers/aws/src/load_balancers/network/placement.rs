@@ -7,7 +7,7 @@ use cloud_api::{Action, Change, Error, Impact, Part, Result, Setting};
 use super::model::{Mapping, Network, Write};
 use crate::load_balancers::annotations as a;
 use crate::load_balancers::plan::Facts;
-use crate::load_balancers::spec::{Kind, Spec};
+use crate::load_balancers::spec::{Kind, Spec, transports};
 use crate::load_balancers::steps::{Plan, Stage, Write::Network as Do, listed};
 use crate::load_balancers::subnets::{self, Subnet};
 
@@ -79,20 +79,39 @@ pub(super) fn choose(
     chosen.iter().enumerate().map(mapping).collect()
 }
 
-/// Plans what can change on an existing load balancer. IPv6 comes before source NAT, and both
-/// outlast the listeners that need them.
+/// A target group cannot change its family, and the family limits what the load balancer can be.
+fn check_family(facts: &Facts, spec: &Spec, dual_stack: bool) -> Result<()> {
+    let has_ipv6 = super::has_ipv6_targets(facts, spec);
+    let why = if has_ipv6 && !dual_stack {
+        "its target groups are of IPv6, so it must stay dual-stack"
+    } else if !has_ipv6 && dual_stack && spec.listeners.iter().any(|it| it.carries("udp")) {
+        "its target groups are of IPv4, and dual-stack UDP needs IPv6"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("{}: {why}. Make a new Service", a::ADDRESS_TYPE.name)))
+}
+
+/// Plans what can change on an existing load balancer. Source NAT exists only while it is
+/// dual-stack, and a UDP listener on a dual-stack one only while it has source NAT.
 pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<()> {
     let change =
         || Change::new(Action::Update, Kind::Network.to_string(), &lb.name).part(Part::Address);
     let dual_stack = spec.addresses.dual_stack.unwrap_or(lb.dual_stack);
+    check_family(facts, spec, dual_stack)?;
+    // What the old UDP listeners rule out waits until they have gone.
+    let has_udp = lb.listeners.iter().any(|it| transports(&it.protocol).contains(&"udp"));
+    let turns_dual_stack = dual_stack && !lb.dual_stack;
+    let [first, second] = if has_udp && (turns_dual_stack || lb.source_nat) {
+        [Stage::Detach, Stage::Remove]
+    } else {
+        [Stage::Configure, Stage::Prepare]
+    };
     if dual_stack != lb.dual_stack {
         let kind = |on| if on { "dualstack" } else { "ipv4" };
         let change = change().field("IpAddressType", kind(lb.dual_stack), kind(dual_stack));
-        let (stage, impact) = if dual_stack {
-            (Stage::Configure, Impact::None)
-        } else {
-            (Stage::Tag, Impact::InterruptsTraffic)
-        };
+        let (stage, impact) =
+            if dual_stack { (first, Impact::None) } else { (second, Impact::InterruptsTraffic) };
         plan.add(stage, Do(Write::SetDualStack(dual_stack)), [change.impact(impact)]);
     }
     let source_nat = dual_stack && spec.addresses.source_nat.unwrap_or(lb.source_nat);
@@ -112,7 +131,7 @@ pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) 
         .field("Subnets", listed(if has_moved { &old } else { &new }), listed(&new))
         .field("EnablePrefixForIpv6SourceNat", lb.source_nat, source_nat)
         .impact(if loses_subnet { Impact::InterruptsTraffic } else { Impact::None });
-    let stage = if lb.source_nat && !source_nat { Stage::Detach } else { Stage::Prepare };
+    let stage = if turns_dual_stack { second } else { first };
     plan.add(stage, Do(Write::SetSubnets { mappings, source_nat }), [change]);
     Ok(())
 }
