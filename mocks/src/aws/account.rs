@@ -108,8 +108,9 @@ pub(super) struct LoadBalancer {
     pub groups: Vec<String>,
     pub attributes: Query,
     pub listeners: BTreeMap<u16, Query>,
-    /// This and the next six are network only.
+    /// This and the next seven are network only.
     pub arn: String,
+    pub is_in_other_vpc: bool,
     /// Until when it is `provisioning`.
     pub active_at: Option<Instant>,
     pub has_endpoint_service: bool,

@@ -103,6 +103,22 @@ impl MockAws {
         self.wire.state().account.subnets.get_mut(subnet).unwrap().free_addresses = count;
     }
 
+    /// Takes a subnet's IPv6 range away.
+    pub fn remove_ipv6(&self, subnet: &str) {
+        self.wire.state().account.subnets.get_mut(subnet).unwrap().ipv6_cidr.clear();
+    }
+
+    /// Makes a network load balancer and its target groups those of another VPC.
+    pub fn move_to_other_vpc(&self, name: &str) {
+        let account = &mut self.wire.state().account;
+        let lb = account.network.get_mut(name).unwrap();
+        lb.is_in_other_vpc = true;
+        for arn in lb.listeners.values().map(|it| it.text(super::network::TARGET)) {
+            let group = account.target_groups.get_mut(&arn).unwrap();
+            group.settings.0.insert("VpcId".into(), "vpc-other".into());
+        }
+    }
+
     /// Moves a subnet to an Outpost.
     pub fn move_to_outpost(&self, subnet: &str) {
         self.wire.state().account.subnets.get_mut(subnet).unwrap().on_outpost = true;

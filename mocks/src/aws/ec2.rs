@@ -39,8 +39,9 @@ impl Account {
             "DescribeSubnets" => {
                 let all = self.subnets.iter().map(|(id, subnet)| {
                     json!({"subnetId": id, "availabilityZone": subnet.zone, "cidrBlock": subnet.cidr,
-                        "ipv6CidrBlockAssociationSet": [{"ipv6CidrBlock": subnet.ipv6_cidr,
-                            "ipv6CidrBlockState": {"state": "associated"}}],
+                        "ipv6CidrBlockAssociationSet": Vec::from_iter((!subnet.ipv6_cidr.is_empty()).then(||
+                            json!({"ipv6CidrBlock": subnet.ipv6_cidr,
+                                "ipv6CidrBlockState": {"state": "associated"}}))),
                         "state": "available", "availableIpAddressCount": subnet.free_addresses,
                         "outpostArn": subnet.on_outpost.then_some(OUTPOST)})
                 });

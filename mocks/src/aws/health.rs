@@ -75,8 +75,16 @@ impl Account {
         let draining = group.draining.iter();
         let draining =
             draining.filter(|(_, target)| !self.has_come(target.listed_until, &arn, now));
-        let draining =
-            draining.map(|(id, _)| (id, ("draining", Some("Target.DeregistrationInProgress"))));
+        let draining = draining.map(|(key, _)| {
+            let (id, port) = group.target(key);
+            let lingers =
+                group.attributes.get(super::target_groups::ENDS_UNHEALTHY) == Some("false");
+            if lingers && !self.passes(id, &probe_port(port)) {
+                (key, ("unhealthy.draining", Some("Target.FailedHealthChecks")))
+            } else {
+                (key, ("draining", Some("Target.DeregistrationInProgress")))
+            }
+        });
         let targets = members.chain(draining).map(|(key, (state, reason))| {
             let (id, port) = group.target(key);
             json!({"Target": {"Id": id, "Port": port}, "HealthCheckPort": probe_port(port),

@@ -116,6 +116,9 @@ impl Account {
             "InvalidConfigurationRequest",
             "source NAT needs a dual-stack load balancer",
         )?;
+        let has_ipv6 = |id| self.subnets.get(id).is_none_or(|it| !it.ipv6_cidr.is_empty());
+        let fits = lb.settings.get(ADDRESS_TYPE).is_none() || lb.subnets.iter().all(has_ipv6);
+        require(fits, "InvalidSubnet", "dual-stack needs subnets with IPv6 ranges")?;
         for listener in lb.listeners.values() {
             check_target(
                 lb,
@@ -187,7 +190,8 @@ impl Account {
             json!({"SubnetId": id, "ZoneName": self.subnets[id].zone, "LoadBalancerAddresses": [address]})
         });
         let mut shown = json!({"LoadBalancerArn": lb.arn, "LoadBalancerName": name,
-            "DNSName": lb.hostname, "Scheme": lb.scheme, "Type": "network", "VpcId": VPC,
+            "DNSName": lb.hostname, "Scheme": lb.scheme, "Type": "network",
+            "VpcId": if lb.is_in_other_vpc { "vpc-other" } else { VPC },
             "State": {"Code": state}, "AvailabilityZones": Vec::from_iter(zones),
             "SecurityGroups": lb.groups});
         for (name, default) in DEFAULTS {

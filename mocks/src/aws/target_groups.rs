@@ -12,6 +12,8 @@ use super::network::{ARN, TARGET, set_attributes};
 use super::query::{Answer, Problem, Query, refused, require};
 
 const MATCHER: &str = "Matcher.HttpCode";
+pub(super) const ENDS_UNHEALTHY: &str =
+    "target_health_state.unhealthy.connection_termination.enabled";
 const MAX_TARGETS: usize = 1000;
 
 fn set_probe(settings: &mut Query, q: &Query) -> Answer<()> {
@@ -106,7 +108,13 @@ impl Account {
         let is_of_family = address.is_ipv6() == (kind.get("IpAddressType") == Some("ipv6"));
         require(is_of_family, "ValidationError", format!("{id} is of the other family"))?;
         let mut ranges = self.subnets.values().flat_map(|it| [&it.cidr, &it.ipv6_cidr]);
-        let is_inside = ranges.any(|range| range.parse::<IpNet>().unwrap().contains(&address));
+        let is_inside =
+            ranges.any(|range| range.parse().is_ok_and(|it: IpNet| it.contains(&address)));
+        let is_private = match address {
+            IpAddr::V4(it) => it.is_private() || matches!(it.octets(), [100, 64..128, ..]),
+            IpAddr::V6(_) => true,
+        };
+        require(is_inside || is_private, "InvalidTarget", format!("{id} is publicly routable"))?;
         let has_no_zone = target.get("AvailabilityZone") == Some("all");
         require(is_inside != has_no_zone, "ValidationError", format!("the zone of {id} is wrong"))
     }
@@ -165,6 +173,7 @@ impl Account {
             ("deregistration_delay.timeout_seconds", "300"),
             ("deregistration_delay.connection_termination.enabled", "false"),
             ("load_balancing.cross_zone.enabled", "use_load_balancer_configuration"),
+            (ENDS_UNHEALTHY, "true"),
             ("stickiness.enabled", "false"),
             ("stickiness.type", "source_ip"),
             ("target_group_health.dns_failover.minimum_healthy_targets.percentage", "off"),
