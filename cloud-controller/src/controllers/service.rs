@@ -98,15 +98,29 @@ impl Api {
         }
     }
 
-    /// The Pods come first, since only the Service remembers a gate whose health check has gone.
     async fn write_gates(&self, view: &ServiceView, checks: &[HealthCheck]) -> Result<()> {
         let Some(gates) = &self.endpoints.gates else { return Ok(()) };
-        gates.set(view, checks).await?;
+        gates.set(&view.service, checks).await?;
         let named: BTreeSet<_> = checks.iter().filter_map(|it| it.readiness_gate.clone()).collect();
         if named == view.readiness_gates {
             return Ok(());
         }
-        self.services.set_gates(view, &named).await
+        let gone = &view.readiness_gates - &named;
+        self.forgetting(view, &gone, self.services.set_gates(view, &named)).await
+    }
+
+    /// Makes a write after which the Service no longer names these gates. They open before it, as
+    /// nothing else remembers them, and again after it, for the Pods that were made in between.
+    async fn forgetting(
+        &self,
+        view: &ServiceView,
+        gone: &BTreeSet<String>,
+        write: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let Some(gates) = &self.endpoints.gates else { return write.await };
+        gates.open(&view.service, gone).await?;
+        write.await?;
+        gates.open(&view.service, gone).await
     }
 }
 
@@ -125,11 +139,8 @@ impl ClusterApi for Api {
             Write::Claim => self.services.claim(view).await,
             Write::Status(wanted) => self.services.update(view, wanted).await,
             Write::Release { clear_addresses } => {
-                // No health check is left that could open them.
-                if let Some(gates) = &self.endpoints.gates {
-                    gates.set(view, &[]).await?;
-                }
-                self.services.release(view, *clear_addresses).await
+                let release = self.services.release(view, *clear_addresses);
+                self.forgetting(view, &view.readiness_gates, release).await
             }
         }
     }

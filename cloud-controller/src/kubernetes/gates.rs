@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use cloud_api::{HealthCheck, Labels, Result, Service, TargetState, Uid};
+use cloud_api::{ErrorKind, HealthCheck, Labels, Result, Service, TargetState, Uid};
 use cloud_controller_core::services::Condition;
 use futures::future::join_all;
 use k8s_openapi::api::core::v1::{Pod, PodIP, PodReadinessGate};
@@ -20,9 +20,9 @@ use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::slim::{Slim, View};
-use super::{Cache, Delta, ServiceView, condition, explain};
+use super::{Cache, Delta, condition, explain};
 
-/// A Pod that has readiness gates, and whose containers are ready.
+/// A Pod that has readiness gates. A cache holds only those whose containers are ready.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct PodView {
     uid: String,
@@ -46,12 +46,8 @@ pub(super) struct Status {
     pod_ips: Vec<PodIP>,
 }
 
-impl View for PodView {
-    type Object = Pod;
-    type Spec = Spec;
-    type Status = Status;
-
-    fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
+impl PodView {
+    fn read(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
         let find = |kind: &str| condition::find(&status.conditions, kind);
         let gates = spec.readiness_gates.into_iter().map(|gate| gate.condition_type);
         let view = Self {
@@ -60,7 +56,18 @@ impl View for PodView {
             addresses: status.pod_ips.iter().filter_map(|it| it.ip.parse().ok()).collect(),
             gates: gates.map(|gate| (gate.clone(), find(&gate))).collect(),
         };
-        (find("ContainersReady")?.is_true() && !view.gates.is_empty()).then_some(view)
+        (!view.gates.is_empty()).then_some(view)
+    }
+}
+
+impl View for PodView {
+    type Object = Pod;
+    type Spec = Spec;
+    type Status = Status;
+
+    fn of(pod: Slim<Self>) -> Option<Self> {
+        condition::find(&pod.status.conditions, "ContainersReady").filter(Condition::is_true)?;
+        Self::read(pod)
     }
 
     fn uid(&self) -> &str {
@@ -121,15 +128,10 @@ impl Gates {
         self.pods(service).into_iter().filter(is_gated).map(|pod| pod.name.clone()).collect()
     }
 
-    /// Sets the gates that are still closed. One that the Service has named, and that none of
-    /// `checks` has any more, opens.
-    pub async fn set(&self, view: &ServiceView, checks: &[HealthCheck]) -> Result<()> {
+    /// Sets those gates of `checks` that are still closed.
+    pub async fn set(&self, service: &Service, checks: &[HealthCheck]) -> Result<()> {
         let verdict = |pod: &PodView, gate: &String| {
-            let Some(check) = checks.iter().find(|it| it.readiness_gate.as_ref() == Some(gate))
-            else {
-                let gone = Condition::new(Some(true), "NoHealthCheck", "Its health check is gone");
-                return view.readiness_gates.contains(gate).then_some(gone);
-            };
+            let check = checks.iter().find(|it| it.readiness_gate.as_ref() == Some(gate))?;
             let targets = check.endpoints.iter().filter(|it| pod.addresses.contains(&it.address));
             let worst = targets.max_by_key(|target| target.state)?;
             Some(match worst.state {
@@ -137,29 +139,56 @@ impl Gates {
                 _ => Condition::new(Some(false), "NotHealthy", &worst.reason),
             })
         };
-        let api = Api::<Slim<PodView>>::namespaced(self.client.clone(), &view.service.namespace);
-        let write = async |pod: Arc<PodView>| {
+        self.write(service, &self.pods(&service.uid), verdict).await
+    }
+
+    /// Opens gates whose health check is gone, also on the Pods that are still starting.
+    pub async fn open(&self, service: &Service, gone: &BTreeSet<String>) -> Result<()> {
+        if gone.is_empty() {
+            return Ok(());
+        }
+        // The selector may have changed with the port.
+        let listed = match self.api(service).list(&ListParams::default()).await.map_err(explain) {
+            // No gate has ever opened without this right, and a deletion does not wait for it.
+            Err(error) if error.kind() == ErrorKind::Denied => return Ok(()),
+            listed => listed?,
+        };
+        let pods: Vec<_> = listed.into_iter().filter_map(PodView::read).map(Arc::new).collect();
+        let open = || Condition::new(Some(true), "NoHealthCheck", "Its health check is gone");
+        self.write(service, &pods, |_, gate| gone.contains(gate).then(open)).await
+    }
+
+    fn api(&self, service: &Service) -> Api<Slim<PodView>> {
+        Api::namespaced(self.client.clone(), &service.namespace)
+    }
+
+    async fn write(
+        &self,
+        service: &Service,
+        pods: &[Arc<PodView>],
+        verdict: impl Fn(&PodView, &String) -> Option<Condition>,
+    ) -> Result<()> {
+        let (api, options) = (&self.api(service), &PatchParams::default());
+        let mut writes = Vec::new();
+        for pod in pods {
             let closed =
                 pod.gates.iter().filter(|(_, it)| !it.as_ref().is_some_and(Condition::is_true));
             let conditions: Vec<_> = closed
                 .filter_map(|(gate, old)| {
-                    condition::patch(gate, old.as_ref(), Some(&verdict(&pod, gate)?))
+                    condition::patch(gate, old.as_ref(), Some(&verdict(pod, gate)?))
                 })
                 .collect();
             if conditions.is_empty() {
-                return Ok(());
+                continue;
             }
             let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": conditions}});
-            match api
-                .patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))
-                .await
-            {
-                Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-                result => result.map(drop).map_err(explain),
-            }
-        };
-        let writes: Vec<_> =
-            self.pods(&view.service.uid).into_iter().map(|pod| write(pod)).collect();
+            writes.push(async move {
+                match api.patch_status(&pod.name, options, &Patch::Strategic(patch)).await {
+                    Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+                    result => result.map(drop).map_err(explain),
+                }
+            });
+        }
         join_all(writes).await.into_iter().collect()
     }
 }

@@ -193,4 +193,11 @@ async fn a_gated_pod_is_registered_once_its_containers_are_ready_and_its_gate_op
         .await;
     until("it drains", async || !world.cloud.draining().is_empty()).await;
     assert_eq!(condition(&world, &path, &gate).await.unwrap()["status"], "True");
+
+    // This one is still pulling its image when the target group goes.
+    let mut late = pod;
+    late["metadata"]["name"] = "web-2".into();
+    cluster.create(PODS, &late).await;
+    world.edit(&web, json!({"metadata": {"annotations": {TYPE: "external"}}})).await;
+    says(&world, &format!("{PODS}/web-2"), [&gate, "True", "NoHealthCheck"]).await;
 }
