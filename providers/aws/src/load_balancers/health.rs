@@ -8,7 +8,7 @@ use aws_sdk_elasticloadbalancing::types::InstanceState;
 use aws_sdk_elasticloadbalancingv2::types::TargetHealthDescription;
 use cloud_api::{
     Annotations, BackendHealth, Cluster, EndpointTarget, HealthCheck, Node, Result, Service,
-    Target, TargetState,
+    Target, TargetState, Uid,
 };
 use futures::FutureExt;
 
@@ -98,14 +98,29 @@ impl TargetHealth {
         Ok(Some(vec![Check { probe, port, found, readiness_gate: None }]))
     }
 
+    /// A name that comes from a Service's address has lost its capitals.
+    async fn arn_of(&self, name: &str) -> Result<Option<String>> {
+        let apis = &self.0.apis;
+        let named = apis
+            .elbv2
+            .call("DescribeLoadBalancers", |c| c.describe_load_balancers().names(name).send());
+        match named.await {
+            Ok(named) => Ok(named.load_balancers().first().map(|it| text(it.load_balancer_arn()))),
+            Err(error)
+                if error.code() == Some("LoadBalancerNotFound") && !Uid::is_cloud_name(name) =>
+            {
+                let mut all = network::list(apis).await?.into_values();
+                Ok(all.find(|lb| lb.name.eq_ignore_ascii_case(name)).map(|lb| lb.arn))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
     async fn network(&self, name: &str) -> Checks {
         let elbv2 = &self.0.apis.elbv2;
-        let listed =
-            elbv2.call("DescribeLoadBalancers", |c| c.describe_load_balancers().names(name).send());
-        let listed = listed.await?;
-        let Some(lb) = listed.load_balancers().first() else { return Ok(None) };
+        let Some(arn) = self.arn_of(name).await? else { return Ok(None) };
         let mut checks = Vec::new();
-        for group in network::target_groups_of(&self.0.apis, &text(lb.load_balancer_arn())).await? {
+        for group in network::target_groups_of(&self.0.apis, &arn).await? {
             let health = elbv2.call("DescribeTargetHealth", |c| {
                 c.describe_target_health().target_group_arn(&group.arn).send()
             });

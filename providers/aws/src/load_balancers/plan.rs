@@ -83,20 +83,28 @@ fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
     if spec.external.is_none() && facts.seen.second_network.is_none() {
         external::release(facts, &mut plan);
     }
-    match plan.overexposure.take().filter(|_| plan.writes.iter().any(|it| opens_a_port(&it.write)))
-    {
+    let opens_a_port = plan.writes.iter().any(|it| opens_a_port(facts, &it.write));
+    match plan.overexposure.take().filter(|_| opens_a_port) {
         Some(why) => Err(Error::invalid(why)),
         None => Ok(plan),
     }
 }
 
-fn opens_a_port(write: &Write) -> bool {
+fn opens_a_port(facts: &Facts, write: &Write) -> bool {
     use {classic::Write as Classic, network::Write as Network};
-    matches!(
-        write,
-        Write::Classic(Classic::Create { .. } | Classic::Listen(_))
-            | Write::Network(Network::Listen(..) | Network::SetDualStack(true))
-    )
+    match write {
+        // A classic listener is also made again for a new certificate. Only the group in front
+        // tells whether its port was open, and in the user's groups that is for the user to say.
+        Write::Classic(Classic::Listen(new)) => {
+            own_group::find(facts, Kind::Classic).is_some_and(|own| {
+                let was_open = |port| own.rules.keys().any(|rule| rule.covers("tcp", port));
+                !new.iter().all(|listener| was_open(listener.port))
+            })
+        }
+        Write::Classic(Classic::Create { .. })
+        | Write::Network(Network::Listen(..) | Network::SetDualStack(true)) => true,
+        _ => false,
+    }
 }
 
 /// Moves only the members, and the rules that admit traffic to them.

@@ -101,6 +101,7 @@ impl Balancers {
             self.observer.note_tags(&name, &spec.user_tags);
         }
         let hostname = seen.hostname(spec.kind).filter(|hostname| !hostname.is_empty());
-        Ok(State::Ready(hostname.cloned().into_iter().map(Ingress::Hostname).collect()))
+        // The API server takes lower case only, and a chosen name may have capitals.
+        Ok(State::Ready(Vec::from_iter(hostname.map(|it| Ingress::Hostname(it.to_lowercase())))))
     }
 }

@@ -111,3 +111,32 @@ async fn an_nlb_without_a_group_does_not_turn_dual_stack_while_it_has_ranges() {
     let service = annotated(service, &[("ip-address-type", "dualstack")]);
     assert_refused(&rig, &service, "has no security group").await;
 }
+
+#[tokio::test]
+async fn an_nlb_that_stays_dual_stack_without_the_annotation_cannot_enforce_ranges_either() {
+    let (rig, _) = scene("").await;
+    rig.apply(&web(&[NLB])).await;
+    rig.apply(&web(&[NLB, ("ip-address-type", "dualstack")])).await;
+
+    let report = rig.apply(&from(&web(&[NLB]), &[OFFICE])).await;
+
+    assert_eq!(reasons(&report), ["SourceRangesIgnored"]);
+}
+
+#[tokio::test]
+async fn a_classic_load_balancer_that_is_exposed_too_much_still_gets_a_new_certificate() {
+    let (rig, _) = scene("").await;
+    rig.cloud.add_group("sg-mine", &[]);
+    for (from_the_start, later) in [
+        (("security-groups", "sg-mine"), ("security-group-prefix-lists", "pl-1")),
+        (("type", ""), ("internal", "true")),
+    ] {
+        rig.apply(&web(&[from_the_start, CERTIFICATE])).await;
+        let service = web(&[from_the_start, later, ("ssl-cert", "arn:renewed")]);
+
+        assert!(rig.apply(&service).await.warnings[0].is_unmet);
+
+        assert_has(&rig, &["SSLCertificateId=arn:renewed"]);
+        rig.delete(&service).await;
+    }
+}

@@ -5,6 +5,7 @@
 
 use cloud_api::{Action, Ingress, Mode, Scope, Service, State, Uid};
 use cloud_mocks::cloud::{Machine, MockCloud};
+use cloud_mocks::tap::{Fault, Refusal};
 
 use crate::scene::*;
 
@@ -98,8 +99,9 @@ fn make_balancer(
     lb["DNSName"].as_str().unwrap().into()
 }
 
-/// The Nodes' rule spans the ports of all bindings, those of Ingresses too.
-fn make_with_groups(rig: &Rig, names: [&str; 2]) -> String {
+/// The Nodes' rule spans the ports of all bindings, those of Ingresses too. Gives the DNS name and
+/// the backend group.
+fn make_with_groups(rig: &Rig, names: [&str; 2]) -> (String, String) {
     const LIST: &str = "TagSpecification.1.Tag";
     let own = make_group(rig, OWN_GROUP, &tags(LIST, "default/web", "ManagedLBSecurityGroup"));
     let backend_tags = format!(
@@ -108,7 +110,7 @@ fn make_with_groups(rig: &Rig, names: [&str; 2]) -> String {
     let backend = make_group(rig, BACKEND_GROUP, &backend_tags);
     admit(rig, &own, (80, 80), "0.0.0.0/0", "");
     admit(rig, NODES, (3000, 8443), &backend, THEIRS);
-    make_balancer(rig, "web", names, &[&own, &backend])
+    (make_balancer(rig, "web", names, &[&own, &backend]), backend)
 }
 
 #[tokio::test]
@@ -127,7 +129,7 @@ async fn what_we_make_has_its_names() {
 async fn the_one_write_is_our_description_on_the_nodes_rule_and_a_dry_run_says_so() {
     let (mut rig, machine) = scene(SERVE_EXTERNAL).await;
     // Both keep their names when the annotations that went into them change.
-    let hostname = make_with_groups(&rig, ["an-earlier-name", "k8s-default-web-0123456789"]);
+    let (hostname, _) = make_with_groups(&rig, ["an-earlier-name", "k8s-default-web-0123456789"]);
     let service = shop(&rig, &machine, &[]);
     let uid = rig.put(&service);
 
@@ -197,4 +199,49 @@ async fn without_groups_the_nodes_enforce_the_ranges_only_if_they_see_the_client
 
     let report = rig.apply(&from(&shop(&rig, &machine, &[]), &["203.0.113.0/24"])).await;
     assert_eq!(reasons(&report), ["SourceRangesIgnored"]);
+}
+
+#[tokio::test]
+async fn the_load_balancer_of_a_namesake_cluster_in_another_vpc_is_left_alone() {
+    let (rig, machine) = scene(SERVE_EXTERNAL).await;
+    make_balancer(&rig, "web", ["theirs", "k8s-default-web-0123456789"], &[]);
+    rig.cloud.move_to_other_vpc("theirs");
+    let before = rig.cloud.snapshot();
+
+    for service in [web(&[]), shop(&rig, &machine, &[])] {
+        rig.apply(&service).await;
+        rig.delete(&service).await;
+        assert_eq!(rig.cloud.snapshot(), before);
+    }
+}
+
+#[tokio::test]
+async fn its_rule_in_a_pods_own_group_is_taken_over_too() {
+    let (rig, machine) = scene(SERVE_EXTERNAL).await;
+    let (_, backend) = make_with_groups(&rig, [BALANCER, TARGET_GROUP]);
+    for (group, port) in [("sg-pod", 8080), ("sg-ingress", 9090)] {
+        rig.cloud.add_group(group, &[]);
+        admit(&rig, group, (port, port), &backend, THEIRS);
+    }
+
+    rig.apply(&shop(&rig, &machine, &[])).await;
+
+    assert_eq!(take_writes(&rig), [RENAMING, RENAMING]);
+    assert_eq!(count(&rig, &format!("({THEIRS})")), 1, "only the rule for port 9090");
+}
+
+#[tokio::test]
+async fn a_classic_service_that_goes_while_tags_are_denied_takes_no_rule_of_the_others() {
+    let (mut rig, machine) = scene(SERVE_EXTERNAL).await;
+    make_balancer(&rig, "web", [BALANCER, TARGET_GROUP], &[]);
+    let classic = cloud_conformance::service("classic", &[80]);
+    rig.apply(&shop(&rig, &machine, &[])).await;
+    let rules = rig.cloud.rules(NODES);
+    rig.apply(&classic).await;
+    rig.cloud.tap().fail("DescribeTags", usize::MAX, Fault::Refuse(Refusal::Denied));
+    rig.restart().await;
+
+    rig.delete(&classic).await;
+
+    assert_eq!((rig.cloud.rules(NODES), rules.len()), (rules, 2));
 }

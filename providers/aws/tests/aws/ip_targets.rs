@@ -122,13 +122,14 @@ async fn a_dual_stack_service_registers_its_ipv6_addresses() {
 #[tokio::test]
 async fn the_health_checks_name_each_pod_and_the_readiness_gate() {
     let (rig, machine) = scene(SERVE_EXTERNAL).await;
-    let service = direct(&[("name", "shop-front")]);
+    let service = direct(&[("name", "Shop-Front")]);
     let pods = ["10.0.16.5", "10.0.16.6"].map(|it| pod(it, &machine, &[("http", 8080)]));
     set_pods(&rig, &service, &pods);
     rig.cloud.set_probe("10.0.16.6", 8080, Probe::Refused);
     rig.apply(&service).await;
 
     let (cluster, health) = (rig.cluster(), rig.provider.backend_health().unwrap());
+    assert!(cluster.services[&service.uid].ingress[0].to_string().starts_with("shop-front-"));
     let checks = health.health_checks(&cluster.services[&service.uid], &cluster).await;
 
     let [check] = &checks.unwrap().unwrap()[..] else { unreachable!("it has one port") };
@@ -136,4 +137,37 @@ async fn the_health_checks_name_each_pod_and_the_readiness_gate() {
     assert_eq!((check.port, states), (8080, vec![TargetState::Healthy, TargetState::Failing]));
     let group = check.readiness_gate.as_ref().unwrap().strip_prefix("target-health.elbv2.k8s.aws/");
     assert_has(&rig, &[&format!("TargetGroupName={}", group.unwrap())]);
+}
+
+#[tokio::test]
+async fn an_address_that_aws_refuses_is_named_and_keeps_no_other_out() {
+    let (rig, machine) = scene(SERVE_EXTERNAL).await;
+    let service = direct(&[]);
+    let pods = ["10.0.16.5", "10.0.16.6", "203.0.113.9"];
+    set_pods(&rig, &service, &pods.map(|it| pod(it, &machine, &[("http", 8080)])));
+
+    let error = rig.try_apply(&service).await.state.unwrap_err().to_string();
+
+    assert!(error.contains(pods[2]), "{error}");
+    assert_eq!(members(&rig), ["10.0.16.5 8080", "10.0.16.6 8080"]);
+}
+
+#[tokio::test]
+async fn a_pod_that_drains_as_unhealthy_leaves_once_and_can_come_back() {
+    let (rig, machine) = scene(SERVE_EXTERNAL).await;
+    let lingers = "target_health_state.unhealthy.connection_termination.enabled=false";
+    let service = direct(&[("target-group-attributes", lingers)]);
+    let pods = [pod("10.0.16.5", &machine, &[("http", 8080)])];
+    set_pods(&rig, &service, &pods);
+    rig.apply(&service).await;
+    rig.cloud.set_probe("10.0.16.5", 8080, Probe::Refused);
+    set_pods(&rig, &service, &[]);
+    rig.apply(&service).await;
+    take_writes(&rig);
+
+    rig.apply(&service).await;
+    set_pods(&rig, &service, &pods);
+    rig.apply(&service).await;
+
+    assert_eq!(take_writes(&rig), ["RegisterTargets"]);
 }

@@ -154,3 +154,27 @@ async fn a_classic_probe_that_speaks_tls_goes_to_a_port_that_does() {
         assert_has(&rig, &["probe Target=SSL:30443"]);
     }
 }
+
+#[tokio::test]
+async fn dual_stack_in_a_subnet_without_ipv6_holds_up_no_other_change() {
+    let (rig, _) = scene("").await;
+    rig.cloud.remove_ipv6("subnet-0001");
+    rig.apply(&web(&[NLB])).await;
+
+    let report = rig.apply(&web(&[NLB, DUAL, CERTIFICATE])).await;
+
+    assert_eq!((reasons(&report), count(&rig, "dualstack")), (vec!["IPv6NotServed"], 0));
+    assert_has(&rig, &["listener 80 Protocol=TLS"]);
+}
+
+#[tokio::test]
+async fn one_edit_can_move_an_nlb_to_subnets_with_ipv6_and_turn_it_dual_stack() {
+    let (rig, _) = scene(SERVE_EXTERNAL).await;
+    rig.cloud.remove_ipv6("subnet-0001");
+    rig.apply(&web(&[EXTERNAL, PUBLIC, ("subnets", "subnet-0001")])).await;
+    let nat = ("enable-prefix-for-ipv6-source-nat", "on");
+
+    rig.apply(&web(&[EXTERNAL, PUBLIC, ("subnets", "subnet-0002"), DUAL, nat])).await;
+
+    assert_has(&rig, &["IpAddressType=dualstack", "SourceNat=on", "subnet subnet-0002"]);
+}

@@ -177,7 +177,7 @@ pub(in crate::load_balancers) fn release_backend_group(facts: &Facts, plan: &mut
 
 /// Removes the groups and rules of a Service that has been external, and now is deleted or is not.
 pub(in crate::load_balancers) fn release(facts: &Facts, plan: &mut Plan) {
-    if !facts.site.config.serves_external {
+    if !facts.seen.neighbours.are_known {
         return;
     }
     let own = own(facts);

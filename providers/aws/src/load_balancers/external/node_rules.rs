@@ -100,7 +100,17 @@ pub(in crate::load_balancers) fn admit_on_nodes(
     let mut needs = needs(facts);
     needs.extend(spec.and_then(|spec| spec.probe.port).map(|port| ("tcp", port)));
     let everything = Rule::all_from(&backend.id);
-    for host in hosts(facts, plan) {
+    let hosts = hosts(facts, plan);
+    // That controller has also opened the groups that Pods have of their own.
+    for group in node_rules::editable(facts).filter(|it| hosts.iter().all(|host| host.id != it.id))
+    {
+        let is_needed = |rule: &&Rule| {
+            rule.source == everything.source
+                && needs.iter().any(|(protocol, port)| rule.covers(protocol, *port))
+        };
+        claim(group, group.rules.keys().filter(is_needed).cloned().collect(), Stage::Join, plan);
+    }
+    for host in hosts {
         let covering = |(protocol, port): &(&str, i32)| {
             let rules = host.rules.iter().filter(|(rule, description)| {
                 let is_known =

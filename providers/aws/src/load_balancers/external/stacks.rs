@@ -15,6 +15,8 @@ use crate::load_balancers::observe::TAGGED_PER_CALL;
 /// What an external Service has to know of the other load balancers.
 #[derive(Clone, Debug, Default)]
 pub(in crate::load_balancers) struct Neighbours {
+    /// False if external Services are not served, or if the reads are denied.
+    pub are_known: bool,
     /// The security groups of each, by ARN. Application load balancers count too.
     pub groups: BTreeMap<String, Vec<String>>,
     /// The stack of each network load balancer, by name.
@@ -47,7 +49,9 @@ impl Stacks {
         target_groups: &mut [TargetGroup],
         groups: BTreeMap<String, Vec<String>>,
     ) -> Result<Neighbours> {
-        let named = balancers.values().filter(|lb| !Uid::is_cloud_name(&lb.name));
+        // The tags hold no UID, and a cluster in another VPC may have our name.
+        let here = balancers.values().filter(|lb| lb.vpc == account.site.vpc);
+        let named = here.filter(|lb| !Uid::is_cloud_name(&lb.name));
         let may_be_external = |group: &&TargetGroup| {
             group.name.starts_with("k8s-")
                 && !group.protocol.starts_with("HTTP")
@@ -73,7 +77,7 @@ impl Stacks {
             Vec::new()
         };
         let stacks = balancers.values().map(|lb| (lb.name.clone(), lb.stack.clone())).collect();
-        Ok(Neighbours { groups, stacks, bare, vpc_ranges })
+        Ok(Neighbours { are_known: true, groups, stacks, bare, vpc_ranges })
     }
 
     async fn read(&self, account: &Account, arns: Vec<&String>) -> Result<HashMap<String, Entry>> {

@@ -3,12 +3,12 @@
 use std::net::IpAddr;
 
 use aws_sdk_elasticloadbalancingv2::types as elb;
-use cloud_api::{Result, Tags};
+use cloud_api::{Error, Result, Tags};
 
 use super::model::{self, Listener, Mapping, Write};
 use super::observe;
 use crate::account::Account;
-use crate::api::{Apis, Tolerate};
+use crate::api::{Apis, Tolerate, of_unknown_outcome};
 use crate::load_balancers::apply::{Target, given, register};
 use crate::load_balancers::attributes::{Attributes, differing};
 
@@ -183,7 +183,7 @@ pub(in crate::load_balancers) async fn apply(
                     register(account, &mut ids, on_port).await?;
                     new.retain(|(id, _)| ids.contains(id));
                 }
-                None => send(new.clone()).await?,
+                None => register_addresses(new.clone(), send).await?,
             }
         }
         Write::Deregister(group, old) => {
@@ -301,4 +301,19 @@ fn certificates(listener: &Listener) -> Option<Vec<elb::Certificate>> {
 fn forward(target_group: String) -> elb::Action {
     let action = elb::Action::builder().r#type(elb::ActionTypeEnum::Forward);
     action.target_group_arn(target_group).build()
+}
+
+/// AWS refuses a whole call for one address that it cannot reach. The others join all the same.
+async fn register_addresses<F: Future<Output = Result<()>>>(
+    targets: Vec<model::Target>,
+    send: impl Fn(Vec<model::Target>) -> F,
+) -> Result<()> {
+    let is_unfit =
+        |error: &Error| matches!(error.code(), Some("InvalidTarget" | "ValidationError"));
+    let outcomes = cloud_kit::bisect(targets, send, is_unfit).await;
+    let is_partial = outcomes.iter().any(|(_, outcome)| outcome.is_ok());
+    match outcomes.into_iter().find_map(|(_, outcome)| outcome.err()) {
+        Some(error) if is_partial => Err(of_unknown_outcome(&error)),
+        error => error.map_or(Ok(()), Err),
+    }
 }

@@ -13,6 +13,7 @@ use crate::load_balancers::spec::{self, Kind, Spec};
 pub(in crate::load_balancers) struct Network {
     pub arn: String,
     pub name: String,
+    pub vpc: String,
     /// The `namespace/name` of the external Service that its tags give it to.
     pub stack: Option<String>,
     pub hostname: String,

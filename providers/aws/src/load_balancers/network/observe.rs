@@ -57,6 +57,7 @@ fn network(lb: &elb::LoadBalancer) -> Network {
     Network {
         arn: text(lb.load_balancer_arn()),
         name: text(lb.load_balancer_name()),
+        vpc: text(lb.vpc_id()),
         stack: None,
         hostname: text(lb.dns_name()),
         failure: failed.map(|state| text(state.reason())),
@@ -211,7 +212,12 @@ pub(in crate::load_balancers) async fn targets(
         let target = (id, target.port.unwrap_or(group.port));
         let state = described.target_health().and_then(elb::TargetHealth::state);
         let health = match state.map(elb::TargetHealthStateEnum::as_str) {
-            Some("draining") => {
+            // An unhealthy target may keep its state when it is deregistered. Go counts it as a
+            // member, and aws-load-balancer-controller does not.
+            Some(state)
+                if state == "draining"
+                    || (state == "unhealthy.draining" && group.stack.is_some()) =>
+            {
                 draining.insert(target);
                 continue;
             }

@@ -35,6 +35,10 @@ fn candidates(facts: &Facts, spec: &Spec, internal: bool) -> Vec<Subnet> {
     all
 }
 
+fn lacks_ipv6(subnet: &Subnet) -> String {
+    format!("{}: the subnet {} has no IPv6 range", a::ADDRESS_TYPE.name, subnet.id)
+}
+
 /// The subnets that the Service asks for. Those that are `attached` keep their addresses.
 pub(super) fn choose(
     facts: &Facts,
@@ -49,8 +53,7 @@ pub(super) fn choose(
     }
     let without_ipv6 = chosen.iter().find(|subnet| subnet.ipv6_cidr.is_none());
     if let Some(subnet) = without_ipv6.filter(|_| spec.addresses.is_dual_stack()) {
-        let (name, id) = (a::ADDRESS_TYPE.name, &subnet.id);
-        return Err(Error::unready(format!("{name}: the subnet {id} has no IPv6 range")));
+        return Err(Error::unready(lacks_ipv6(subnet)));
     }
     // An address goes to the subnet that it lies in, and all else goes by its place in the list.
     let pick = |setting: &Setting, items: &[String], index: usize| {
@@ -97,7 +100,16 @@ fn check_family(facts: &Facts, spec: &Spec, dual_stack: bool) -> Result<()> {
 pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<()> {
     let change =
         || Change::new(Action::Update, Kind::Network.to_string(), &lb.name).part(Part::Address);
-    let dual_stack = spec.addresses.dual_stack.unwrap_or(lb.dual_stack);
+    let (old, mut mappings) = (lb.subnets(), moved(facts, spec, lb, plan)?);
+    let new: Vec<_> = mappings.iter().map(|mapping| mapping.subnet.clone()).collect();
+    let without_ipv6 = |ids: &[String]| {
+        facts.seen.subnets.iter().find(|it| ids.contains(&it.id) && it.ipv6_cidr.is_none())
+    };
+    let mut dual_stack = spec.addresses.dual_stack.unwrap_or(lb.dual_stack);
+    if let Some(subnet) = without_ipv6(&new).filter(|_| dual_stack && !lb.dual_stack) {
+        plan.unmet("IPv6NotServed", lacks_ipv6(subnet));
+        dual_stack = false;
+    }
     check_family(facts, spec, dual_stack)?;
     // What the old UDP listeners rule out waits until they have gone.
     let has_udp = lb.listeners.iter().any(|it| transports(&it.protocol).contains(&"udp"));
@@ -114,9 +126,10 @@ pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) 
             if dual_stack { (first, Impact::None) } else { (second, Impact::InterruptsTraffic) };
         plan.add(stage, Do(Write::SetDualStack(dual_stack)), [change.impact(impact)]);
     }
-    let source_nat = dual_stack && spec.addresses.source_nat.unwrap_or(lb.source_nat);
-    let (old, mut mappings) = (lb.subnets(), moved(facts, spec, lb, plan)?);
-    let new: Vec<_> = mappings.iter().map(|mapping| mapping.subnet.clone()).collect();
+    // It leaves the subnets without IPv6 first, and gets source NAT in a later step.
+    let moves_first = turns_dual_stack && without_ipv6(&old).is_some();
+    let source_nat =
+        dual_stack && !moves_first && spec.addresses.source_nat.unwrap_or(lb.source_nat);
     let has_moved = BTreeSet::from_iter(&old) != BTreeSet::from_iter(&new);
     if !has_moved && source_nat == lb.source_nat {
         return Ok(());
@@ -131,7 +144,11 @@ pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) 
         .field("Subnets", listed(if has_moved { &old } else { &new }), listed(&new))
         .field("EnablePrefixForIpv6SourceNat", lb.source_nat, source_nat)
         .impact(if loses_subnet { Impact::InterruptsTraffic } else { Impact::None });
-    let stage = if turns_dual_stack { second } else { first };
+    let stage = match (moves_first, turns_dual_stack) {
+        (true, _) => Stage::Make,
+        (_, true) => second,
+        _ => first,
+    };
     plan.add(stage, Do(Write::SetSubnets { mappings, source_nat }), [change]);
     Ok(())
 }

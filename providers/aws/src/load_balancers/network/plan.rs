@@ -113,6 +113,7 @@ fn create(facts: &Facts, spec: &Spec, plan: &mut Plan) -> Result<Network> {
     };
     let lb = Network {
         name: facts.name.clone(),
+        vpc: facts.site.vpc.clone(),
         stack: spec.external.as_ref().map(|_| facts.service.to_string()),
         internal: spec.exposure.internal,
         dual_stack: spec.addresses.is_dual_stack(),
@@ -133,7 +134,9 @@ fn create(facts: &Facts, spec: &Spec, plan: &mut Plan) -> Result<Network> {
 /// Why rules in the Nodes' groups cannot keep other sources out.
 fn why_not_on_nodes(facts: &Facts, spec: &Spec) -> Option<&'static str> {
     let is_off = spec.external.as_ref().is_some_and(|it| it.manages_rules == Some(false));
-    if spec.hides_clients() {
+    let stays_dual_stack = spec.addresses.dual_stack.is_none()
+        && facts.seen.network.as_ref().is_some_and(|lb| lb.dual_stack);
+    if spec.hides_clients() || stays_dual_stack {
         Some("its targets do not see the addresses of all clients")
     } else if facts.site.config.leave_node_groups || is_off {
         Some("the Nodes' groups may not be edited")
