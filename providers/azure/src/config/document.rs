@@ -173,6 +173,12 @@ fn swallows_a_key(key: &str) -> bool {
     key.ends_with(['"', '\'']) || (starts_as_comment && keys::ALL.iter().any(ends_in))
 }
 
+/// A key of a nested map, in any case, unless it is null.
+pub(super) fn field<'a>(map: &'a Value, key: &str) -> Option<&'a Value> {
+    let (_, value) = map.as_object()?.iter().find(|(name, _)| name.eq_ignore_ascii_case(key))?;
+    Some(value).filter(|value| !value.is_null())
+}
+
 pub(super) fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),

@@ -1,14 +1,17 @@
 //! What `azure.json` says about the cluster's resources, checked and with defaults filled in.
 
+mod balancers;
 mod document;
 mod endpoints;
 pub(crate) mod keys;
+mod selector;
 
 use std::time::Duration;
 
 use cloud_api::{Error, Result, Setting, Setup, Tags};
 use serde_json::{Value, json};
 
+pub(crate) use self::balancers::Entry;
 pub(crate) use self::document::Document;
 pub(crate) use self::endpoints::Endpoints;
 use crate::resource::id::{is_name, resource_id};
@@ -27,8 +30,11 @@ pub(crate) struct Config {
     pub subnet: Option<String>,
     pub security_group_id: Option<Id>,
     pub route_table_id: Option<Id>,
-    /// The public load balancer.
+    /// The public load balancer. Of several, the one that is named after the cluster.
     pub balancer_id: Id,
+    pub balancer_collection: Id,
+    /// Empty unless the cluster has several load balancers.
+    pub balancers: Vec<Entry>,
     pub private_link_group: String,
     pub uniform_sets: bool,
     pub pools_hold_addresses: bool,
@@ -70,7 +76,16 @@ impl Config {
             let group = group_of(group_key)?;
             Ok::<_, Error>(document.name(name_key)?.map(|name| id_in(&group, kind, &name)))
         };
-        let balancer = document.name(&keys::BALANCER)?.unwrap_or_else(|| cluster.clone());
+        let balancers = balancers::read(document, &cluster)?;
+        let balancer = document.name(&keys::BALANCER)?.filter(|_| balancers.is_empty());
+        let balancer = balancer.unwrap_or_else(|| cluster.clone());
+        let balancer_group = group_of(&keys::BALANCER_GROUP)?;
+        let balancer_collection = Id::from(resource_id(
+            &network_subscription,
+            &balancer_group,
+            "Microsoft.Network",
+            "loadBalancers",
+        ));
         let pools = document.choice(&keys::POOL_TYPE, &["nodeipconfiguration", "nodeip"])?;
         let vm_type = document.choice(&keys::VM_TYPE, &["vmss", "standard", "vmssflex"])?;
         let edge_zone = document.text(&keys::EDGE_ZONE)?.zip(document.text(&keys::EDGE_ZONE_TYPE)?);
@@ -89,7 +104,9 @@ impl Config {
                 &keys::SECURITY_GROUP_GROUP,
             )?,
             route_table_id: id_of("routeTables", &keys::ROUTE_TABLE, &keys::ROUTE_TABLE_GROUP)?,
-            balancer_id: id_in(&group_of(&keys::BALANCER_GROUP)?, "loadBalancers", &balancer),
+            balancer_id: balancer_collection.join(&balancer),
+            balancer_collection,
+            balancers,
             private_link_group: group_of(&keys::PRIVATE_LINK_GROUP)?,
             uniform_sets: matches!(vm_type, "" | "vmss"),
             pools_hold_addresses: pools == "nodeip",
@@ -109,11 +126,20 @@ impl Config {
             network_subscription,
             group,
         };
+        if config.has_several_balancers() && !config.pools_hold_addresses {
+            let problem = format!("needs {}: nodeIP", keys::POOL_TYPE.name);
+            return Err(document.error(&keys::MULTIPLE_BALANCERS, problem));
+        }
         if config.pools_hold_addresses {
             document.required(&keys::VNET, config.vnet_id.as_ref())?;
         }
         document.log_ignored();
         Ok(config)
+    }
+
+    /// Whether `multipleStandardLoadBalancerConfigurations` is set, even with one entry.
+    pub(crate) fn has_several_balancers(&self) -> bool {
+        !self.balancers.is_empty()
     }
 
     /// The collection of a kind of network resource in a resource group.
@@ -150,7 +176,6 @@ fn refuse_unsupported(document: &Document) -> Result<()> {
     document.choice(&keys::IDENTITY_SYSTEM, &["azure_ad"])?;
     document.choice(&keys::CONFIG_TYPE, &["file"])?;
     let refused = [
-        keys::MULTIPLE_BALANCERS,
         keys::LEGACY_MULTIPLE_BALANCERS,
         keys::SERVICE_GATEWAY,
         keys::AUXILIARY_TOKENS,

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::Inventory;
 use crate::arm::Json;
+use crate::config::Config;
 use crate::load_balancers::plan::{names, nsg, public_ip};
 use crate::resource::id::{resource_id, segment};
 use crate::resource::load_balancer::{Frontend, LoadBalancer};
@@ -21,6 +22,7 @@ const NO_SERVICE: &str = "it is named after a Service's UID, and no Service has 
 struct Search<'a> {
     survey: &'a Survey,
     inventory: &'a Inventory,
+    config: &'a Config,
     live: BTreeSet<String>,
     /// The orphans so far.
     gone: BTreeSet<Id>,
@@ -45,6 +47,7 @@ pub(super) async fn search(cloud: &Cloud, survey: &Survey) -> Result<Vec<Orphan>
     let mut search = Search {
         survey,
         inventory: &inventory,
+        config,
         live: survey.cloud_names(),
         gone: BTreeSet::new(),
         found: Vec::new(),
@@ -130,8 +133,25 @@ impl Search<'_> {
                     self.delete(kind, id, NO_SERVICE, &["network", "lb", group]);
                 }
             }
+            self.local_pools(balancer);
         }
         frontends.into_iter().map(|frontend| self.address(frontend)).collect()
+    }
+
+    /// Go leaves the pools of a `Local` Service behind when the Service is deleted.
+    fn local_pools(&mut self, balancer: &LoadBalancer) {
+        let services = self.survey.cluster.services.values();
+        let live: BTreeSet<_> = services.flat_map(|service| names::local_pools(service)).collect();
+        for pool in balancer.pools.iter() {
+            if names::may_be_local_pool(self.config, pool)
+                && !live.contains(&pool.name)
+                && balancer.users_of_pool(&pool.name).all(|rule| self.is_dead(rule))
+            {
+                let evidence = "it is named like the pool of a Local Service, no Service has that \
+                                name, and no live rule uses it";
+                self.delete("backend pool", &pool.id, evidence, &["network", "lb", "address-pool"]);
+            }
+        }
     }
 
     fn address(&self, frontend: &Frontend) -> String {

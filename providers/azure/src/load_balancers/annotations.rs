@@ -30,7 +30,7 @@ settings! { "service.beta.kubernetes.io/";
     NO_FLOATING_IP = "azure-disable-load-balancer-floating-ip", SWITCH, "false", "Sends traffic to node ports.";
     HA_PORTS = "azure-load-balancer-enable-high-availability-ports", SWITCH, "false", "One rule for all ports. Internal only.";
     MODE = "azure-load-balancer-mode", "anything", "", "No effect: it is for Basic load balancers.";
-    CONFIGURATIONS = "azure-load-balancer-configurations", "anything", "", "No effect: there is one Standard load balancer.";
+    CONFIGURATIONS = "azure-load-balancer-configurations", "a list of load balancers that the cloud config names", "", "Of several Standard load balancers, those that the Service may be on. Not together with a requested address or public IP.";
     SERVICE_TAGS = "azure-allowed-service-tags", "a list of service tags", "", "Service tags that may connect.";
     ALLOWED_RANGES = "azure-allowed-ip-ranges", RANGES, "", "Ranges that may connect. Not together with `spec.loadBalancerSourceRanges`.";
     SOURCE_RANGES = "load-balancer-source-ranges", RANGES, "", "More such ranges.";

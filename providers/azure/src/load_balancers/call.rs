@@ -9,7 +9,7 @@ use cloud_kit::Observed;
 use serde_json::Value;
 
 use crate::arm::Condition;
-use crate::resource::{Id, Model, Provisioning, Resource};
+use crate::resource::{Id, Model, Name, Provisioning, Resource};
 
 /// A [`Resource`] of any type.
 pub(crate) trait Document: Any + Send + Sync {
@@ -63,6 +63,8 @@ pub(crate) struct Location {
     pub vm: Id,
     /// The VM's primary NIC, or the scale set instance itself.
     pub holder: Id,
+    /// The name of its scale set or availability set. Empty for a lone VM.
+    pub vm_set: Name,
 }
 
 /// A PUT or a DELETE.

@@ -10,20 +10,23 @@ mod health;
 mod observe;
 pub(crate) mod placement;
 pub(crate) mod plan;
+mod roster;
 mod spec;
 mod state;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Error, NodeFilter, Report, Result, Scope, Service, Warning};
+use cloud_api::{Error, Membership, NodeFilter, Report, Result, Scope, Service, Warning};
 use cloud_kit::{Next, Overlay, Pass, Reconciler, Recovery, Task};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::call::{Call, Doc, Reply};
 pub(crate) use self::health::RuleHealth;
 use self::observe::Caches;
-use self::spec::Spec;
+use self::roster::Roster;
+use self::spec::{Spec, has_local_pools};
 use self::state::State;
 use crate::Cloud;
 use crate::arm::{blocker, is_about_content, is_stale};
@@ -35,19 +38,22 @@ pub(crate) struct Balancers {
     /// Own writes of the resources that are listed. A read by ID does not lag.
     overlay: Overlay<Id, Doc>,
     caches: Caches,
+    roster: Mutex<Roster>,
 }
 
 /// A Service, parsed.
 pub(crate) struct Wanted {
     /// What the names of its resources start with.
     prefix: Name,
+    /// The names that its own pools have, if it has any.
+    local_pools: [Name; 2],
     spec: Result<Spec>,
     warnings: Vec<Warning>,
 }
 
 impl Balancers {
     pub(crate) fn new(cloud: Arc<Cloud>, read_lag: Duration) -> Self {
-        Self { cloud, read_lag, overlay: Overlay::new(read_lag), caches: Caches::default() }
+        Self { cloud, read_lag, overlay: Overlay::new(read_lag), caches: Caches::default(), roster: Mutex::default() }
     }
 }
 
@@ -60,11 +66,16 @@ impl Reconciler for Balancers {
 
     fn wanted(&self, service: &Service, _: Scope) -> Wanted {
         let (spec, warnings) = Spec::parse(service, &self.cloud.config);
-        Wanted { prefix: service.uid.cloud_name().into(), spec, warnings }
+        let local_pools = plan::names::local_pools(service);
+        Wanted { prefix: service.uid.cloud_name().into(), local_pools, spec, warnings }
     }
 
     fn next(&self, pass: &Pass<Wanted>, state: &State) -> Next<Call> {
-        plan::next(&self.cloud.config, pass, state)
+        let (next, seating) = plan::next(&self.cloud.config, pass, state);
+        if let Some(seating) = seating {
+            self.roster.lock().note(seating, pass.mode, pass.cluster);
+        }
+        next
     }
 
     async fn send(&self, call: &Call) -> Result<Reply> {
@@ -118,10 +129,28 @@ impl Reconciler for Balancers {
     }
 
     fn node_labels(&self, _: &Service) -> Option<Vec<String>> {
-        Some(plan::NODE_LABELS.map(String::from).into())
+        let selectors = self.cloud.config.balancers.iter().flat_map(|it| &it.node_selector);
+        let keys = plan::NODE_LABELS.into_iter().chain(selectors.flat_map(|it| it.keys()));
+        Some(keys.map(String::from).collect())
     }
 
-    fn node_filter(&self, _: &Service) -> NodeFilter<'_> {
-        Box::new(|node| plan::is_eligible(&self.cloud.config, node))
+    fn node_filter(&self, service: &Service) -> NodeFilter<'_> {
+        let config = &self.cloud.config;
+        // The pools of a `Local` Service take the Nodes of any load balancer.
+        let takes_any = has_local_pools(service, config);
+        let belongs = self.roster.lock().filter(&service.uid);
+        Box::new(move |node| plan::is_eligible(config, node) && (takes_any || belongs(&node.name)))
+    }
+
+    fn membership(&self, service: &Service) -> Membership {
+        if has_local_pools(service, &self.cloud.config) {
+            Membership::EndpointNodes
+        } else {
+            Membership::Nodes
+        }
+    }
+
+    fn needs_namespace_labels(&self) -> bool {
+        self.cloud.config.balancers.iter().any(|entry| entry.namespace_selector.is_some())
     }
 }

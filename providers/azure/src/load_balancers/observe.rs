@@ -14,9 +14,9 @@ use super::Balancers;
 use super::call::{Doc, Location, Parse};
 use crate::arm::Json;
 use crate::config::region;
-use crate::machines::{self, MachineId};
+use crate::machines::{self, Machine, MachineId};
 use crate::resource::Id;
-use crate::resource::id::kind_of;
+use crate::resource::id::{kind_of, segment};
 
 const ZONES_TTL: Duration = Duration::from_secs(30 * 60);
 /// Compute allows few reads of each VM, and a VM seldom gets another NIC.
@@ -41,6 +41,11 @@ pub(super) fn is_listed(id: &Id) -> bool {
 /// Whether two versions of a Node stand for one machine.
 pub(super) fn is_same_machine(a: &Node, b: &Node) -> bool {
     a.provider_id == b.provider_id && a.internal_ips().eq(b.internal_ips())
+}
+
+/// An instance of a uniform scale set holds its own pools.
+fn of_instance(vm: Id) -> Location {
+    Location { holder: vm.clone(), vm_set: segment(&vm, "virtualMachineScaleSets").into(), vm }
 }
 
 impl Balancers {
@@ -107,16 +112,17 @@ impl Balancers {
             if instance.is_none() {
                 lone.push((index, node.clone()));
             }
-            answers.push(Ok(instance.map(|vm| Location { holder: vm.clone(), vm })));
+            answers.push(Ok(instance.map(of_instance)));
         }
         let (indexes, lone): (Vec<_>, Vec<_>) = lone.into_iter().unzip();
-        let read = self.cloud.machines(&lone, |vm| vm.primary_nic().cloned()).await;
+        let read = self.cloud.machines(&lone, |vm| (vm.primary_nic().cloned(), vm.vm_set())).await;
         for ((index, node), answer) in indexes.into_iter().zip(lone).zip(read) {
             answers[index] = match answer {
-                Ok(Lookup::Found(machine)) => {
-                    let vm = machine.id.id();
-                    let holder = machine.id.scale_set().map(|_| vm.clone()).or(machine.details);
-                    Ok(holder.map(|holder| Location { vm, holder }))
+                Ok(Lookup::Found(Machine { id, .. })) if id.scale_set().is_some() => {
+                    Ok(Some(of_instance(id.id())))
+                }
+                Ok(Lookup::Found(Machine { id, details: (nic, vm_set) })) => {
+                    Ok(nic.map(|holder| Location { vm: id.id(), holder, vm_set }))
                 }
                 // A Node that can never be a member, such as one in another region, is no failure.
                 Err(error) if error.kind() != ErrorKind::Invalid => Err(error),

@@ -1,4 +1,6 @@
-//! Which load balancer a Service goes on.
+//! The cluster's load balancers, and the backend pools on them.
+
+use cloud_api::Uid;
 
 use crate::config::Config;
 use crate::resource::{Id, Name};
@@ -7,24 +9,42 @@ use crate::resource::{Id, Name};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Placement {
     pub id: Id,
+    /// Its index in [`Config::balancers`], which it shares with its twin. 0 if that is empty.
+    pub entry: usize,
     pub internal: bool,
     /// Somebody else keeps its pools, and it is never deleted.
     pub preconfigured: bool,
 }
 
-/// The load balancer for a public or an internal Service.
-pub(crate) fn placement(internal: bool, config: &Config) -> Placement {
-    let (suffix, kind) = if internal { ("-internal", "internal") } else { ("", "external") };
-    Placement {
-        id: format!("{}{suffix}", config.balancer_id).into(),
-        internal,
-        preconfigured: ["all", kind].contains(&config.preconfigured),
-    }
+/// The backend pools that a Service's rules lead to on one load balancer: one for each IP family.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct PoolSet {
+    pub placement: Placement,
+    /// The `Local` Service that has them to itself. `None` for the pools that Services share.
+    pub local: Option<Uid>,
 }
 
 impl Placement {
+    /// Each public load balancer, followed by its internal twin.
     pub(crate) fn all(config: &Config) -> Vec<Self> {
-        vec![placement(false, config), placement(true, config)]
+        let mut ids: Vec<_> =
+            config.balancers.iter().map(|it| config.balancer_collection.join(&it.name)).collect();
+        if ids.is_empty() {
+            ids.push(config.balancer_id.clone());
+        }
+        let is_preconfigured = |kind| ["all", kind].contains(&config.preconfigured);
+        let pair = |(entry, id): (usize, Id)| {
+            let twin = format!("{id}-internal").into();
+            [
+                Self { id, entry, internal: false, preconfigured: is_preconfigured("external") },
+                Self { id: twin, entry, internal: true, preconfigured: is_preconfigured("internal") },
+            ]
+        };
+        ids.into_iter().enumerate().flat_map(pair).collect()
+    }
+
+    pub(crate) fn shared_pools(&self) -> PoolSet {
+        PoolSet { placement: self.clone(), local: None }
     }
 
     pub(crate) fn frontend(&self, name: &Name) -> Id {
@@ -37,5 +57,11 @@ impl Placement {
 
     pub(crate) fn probe(&self, name: &Name) -> Id {
         self.id.join(format_args!("probes/{name}"))
+    }
+}
+
+impl PoolSet {
+    pub(crate) fn is_preconfigured(&self) -> bool {
+        self.placement.preconfigured && self.local.is_none()
     }
 }

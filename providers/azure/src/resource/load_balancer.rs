@@ -95,6 +95,15 @@ impl LoadBalancer {
         inbound.map(|rule| &rule.name).chain(outbound.map(|rule| &rule.name))
     }
 
+    /// The names of the rules of any kind that lead to a pool.
+    pub(crate) fn users_of_pool<'a>(&'a self, pool: &'a Name) -> impl Iterator<Item = &'a Name> {
+        let is_it = |link: &Reference| pool.is(id::name_of(&link.id));
+        let inbound =
+            self.inbound().filter(move |rule| is_it(&rule.pool) || rule.pools.iter().any(is_it));
+        let outbound = self.outbound_rules.iter().filter(move |rule| is_it(&rule.pool));
+        inbound.map(|rule| &rule.name).chain(outbound.map(|rule| &rule.name))
+    }
+
     /// The frontend that has a public IP.
     pub(crate) fn frontend_with(&self, public_ip: &Id) -> Option<&Resource<Frontend>> {
         self.frontends.iter().find(|frontend| frontend.public_ip.id == *public_ip)

@@ -12,6 +12,7 @@ model! {
         /// Only an instance of a uniform scale set has this.
         network_profile_configuration: NicTemplates,
         virtual_machine_scale_set: Reference,
+        availability_set: Reference,
         instance_view: Option<InstanceView>,
     }
 
@@ -59,6 +60,12 @@ impl Vm {
     pub(crate) fn primary_nic(&self) -> Option<&Id> {
         let nics = &self.network_profile.network_interfaces;
         nics.get(primary(nics, |nic| nic.primary)).map(|nic| &nic.id).filter(|id| !id.is_empty())
+    }
+
+    /// The name of its flexible scale set or availability set. Empty if it has neither.
+    pub(crate) fn vm_set(&self) -> Name {
+        let scale_set = Some(&self.virtual_machine_scale_set).filter(|it| !it.id.is_empty());
+        scale_set.unwrap_or(&self.availability_set).id.last()
     }
 
     /// In lower case, such as `running`.

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use cloud_api::{Action, Change, Error, Impact, IpFamily, Result};
+use cloud_api::{Action, Change, Error, Impact, Result, Service, Want};
 
+use super::placing::Placed;
 use super::task::Task;
 use super::view::View;
 use super::{frontend, names, probe, rule};
 use crate::load_balancers::placement::Placement;
-use crate::load_balancers::spec::Spec;
+use crate::load_balancers::spec::has_local_pools;
 use crate::resource::load_balancer::{BackendPool, Frontend, LoadBalancer, Probe, Rule};
 use crate::resource::{Name, Resource};
 
@@ -20,6 +21,7 @@ pub(super) struct Diff {
     rules: Vec<Resource<Rule>>,
     old_rules: Vec<Name>,
     old_probes: Vec<Name>,
+    old_pools: Vec<Name>,
     /// The frontends that nothing uses once the rules are as wanted.
     pub old_frontends: Vec<Name>,
 }
@@ -28,6 +30,7 @@ pub(super) struct Diff {
 #[derive(Default)]
 struct Kept {
     frontends: Vec<Name>,
+    pools: Vec<Name>,
     probes: BTreeSet<Name>,
     rules: BTreeSet<Name>,
 }
@@ -53,6 +56,7 @@ impl Diff {
             None => {}
         }
         diff.add_old(view, task, placement, balancer, &kept);
+        diff.add_old_pools(view, task, balancer, &kept);
         Ok(diff)
     }
 
@@ -68,14 +72,14 @@ impl Diff {
     }
 
     fn removes_rules(&self) -> bool {
-        !self.old_rules.is_empty() || !self.old_probes.is_empty()
+        !self.old_rules.is_empty() || !self.old_probes.is_empty() || !self.old_pools.is_empty()
     }
 
     fn add_wanted(
         &mut self,
         view: &View,
         task: &Task,
-        spec: &Spec,
+        spec: &Placed,
         balancer: &LoadBalancer,
         kept: &mut Kept,
     ) -> Result<()> {
@@ -97,9 +101,11 @@ impl Diff {
                     name
                 }
             };
-            let pool = names::pool(&view.config.cluster, stack.family);
-            if balancer.pools.get(&pool).is_none() {
-                self.pools.push(pool);
+            kept.pools.push(stack.pool.clone());
+            match balancer.pools.get(&stack.pool) {
+                None => self.pools.push(stack.pool.clone()),
+                Some(pool) if spec.local.is_some() => check_pool(view, task, balancer, pool)?,
+                Some(_) => {}
             }
             for listener in &spec.listeners {
                 let probe = probe::wanted(task.prefix(), spec, stack, listener, &balancer.probes);
@@ -153,7 +159,7 @@ impl Diff {
         former.retain(|address| !task.addresses.iter().flatten().any(|own| own == address));
         for frontend in balancer.frontends.iter().filter(|_| !former.is_empty()) {
             let owner = view.footprint(&names::owner(&frontend.name)).service;
-            if owner.is_none_or(|owner| owner.want == cloud_api::Want::Absent)
+            if owner.is_none_or(|owner| owner.want == Want::Absent)
                 && view.frontend_address(frontend).is_some_and(|it| former.contains(&it))
             {
                 frontends.insert(frontend.name.clone());
@@ -174,6 +180,41 @@ impl Diff {
         }
     }
 
+    /// The Service's own pools that it no longer needs. With one load balancer, only its rules can
+    /// tell that such a pool is from a time when there were several.
+    fn add_old_pools(&mut self, view: &View, task: &Task, balancer: &LoadBalancer, kept: &Kept) {
+        for name in task.wanted.local_pools.iter().filter(|name| !kept.pools.contains(name)) {
+            let Some(pool) = balancer.pools.get(name) else { continue };
+            let users: Vec<_> = balancer.users_of_pool(name).map(|it| names::owner(it)).collect();
+            // `a-b/c` and `a/b-c` have one name for their pools.
+            let may_await_it = |other: &Service| {
+                other.uid != *task.uid()
+                    && other.want == Want::Present
+                    && has_local_pools(other, view.config)
+                    && names::local_pools(other).contains(name)
+            };
+            let is_own = if users.is_empty() {
+                names::may_be_local_pool(view.config, pool)
+                    && !view.cluster.services.values().any(|other| may_await_it(other))
+            } else {
+                users.iter().all(|owner| owner == task.prefix())
+                    && pool.ip_configurations.is_empty()
+                    && !names::is_shared_pool(&view.config.cluster, name)
+            };
+            self.old_pools.extend(is_own.then(|| name.clone()));
+        }
+    }
+
+    /// Puts the new pools in, so that they can be filled before any rule leads to them.
+    pub(super) fn put_pools(&self, draft: &mut LoadBalancer) -> Vec<Change> {
+        let mut changes = Vec::new();
+        for name in &self.pools {
+            draft.pools.put(Resource::new(name.clone(), BackendPool::default()));
+            changes.push(Change::new(Action::Create, "backend pool", name.clone()));
+        }
+        changes
+    }
+
     /// Puts the new frontends in. One that is replaced loses its rules, which would otherwise
     /// serve the new address at once.
     pub(super) fn reserve(
@@ -191,13 +232,10 @@ impl Diff {
         changes
     }
 
-    /// Puts all that is wanted in, and takes the old rules and probes out.
+    /// Puts all that is wanted in, and takes the old rules, probes and pools out.
     pub(super) fn settle_rules(&self, view: &View, draft: &mut LoadBalancer) -> Vec<Change> {
         let mut changes = self.put_frontends(view, draft);
-        for name in &self.pools {
-            draft.pools.put(Resource::new(name.clone(), BackendPool::default()));
-            changes.push(Change::new(Action::Create, "backend pool", name.clone()));
-        }
+        changes.extend(self.put_pools(draft));
         for probe in &self.probes {
             let old = draft.probes.get(&probe.name);
             changes.push(probe::describe(old, probe));
@@ -218,6 +256,10 @@ impl Diff {
         for name in &self.old_probes {
             draft.probes.remove(name);
             changes.push(Change::new(Action::Delete, probe::KIND, name.clone()));
+        }
+        for name in &self.old_pools {
+            draft.pools.remove(name);
+            changes.push(Change::new(Action::Delete, "backend pool", name.clone()));
         }
         changes
     }
@@ -257,10 +299,36 @@ fn check_port(view: &View, task: &Task, balancer: &LoadBalancer, wanted: &Rule) 
     Err(Error::unready(format!("port {port} of this address is taken by {taker}")))
 }
 
+/// Refuses a pool that has the name of the Service's own, and is somebody else's. The rules that a
+/// deleted Service has left behind do not count.
+fn check_pool(
+    view: &View,
+    task: &Task,
+    balancer: &LoadBalancer,
+    pool: &Resource<BackendPool>,
+) -> Result<()> {
+    let is_others = |rule: &&Name| {
+        let owner = names::owner(rule);
+        let service = view.footprint(&owner).service;
+        owner != *task.prefix()
+            && (!names::is_of_a_service(rule) || service.is_some_and(|it| it.want == Want::Present))
+    };
+    let user = match balancer.users_of_pool(&pool.name).find(is_others) {
+        Some(rule) => format!("the rule {rule}"),
+        None if !pool.ip_configurations.is_empty() => "network interfaces".into(),
+        None => return Ok(()),
+    };
+    Err(Error::unready(format!(
+        "externalTrafficPolicy: Local needs the backend pool {}, which is taken by {user}",
+        pool.name
+    )))
+}
+
 /// Whether the load balancer is not ours to delete, even with no Service on it.
 fn must_stay(view: &View, placement: &Placement, balancer: &Resource<LoadBalancer>) -> bool {
-    let ours = [IpFamily::V4, IpFamily::V6].map(|it| names::pool(&view.config.cluster, it));
-    placement.preconfigured
-        || balancer.is_basic()
-        || balancer.pools.iter().any(|pool| !ours.contains(&pool.name))
+    let is_ours = |pool: &Resource<BackendPool>| {
+        names::is_shared_pool(&view.config.cluster, &pool.name)
+            || names::may_be_local_pool(view.config, pool)
+    };
+    placement.preconfigured || balancer.is_basic() || !balancer.pools.iter().all(is_ours)
 }

@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cloud_api::Service;
+use cloud_api::{Service, Uid};
 
 use super::rule::Route;
 use super::view::View;
 use super::{names, public_ip};
 use crate::load_balancers::Wanted;
-use crate::load_balancers::placement::Placement;
-use crate::resource::load_balancer::LoadBalancer;
+use crate::load_balancers::placement::{Placement, PoolSet};
+use crate::resource::id::name_of;
+use crate::resource::load_balancer::{LoadBalancer, Rule};
 use crate::resource::network::PublicIp;
 use crate::resource::{Id, Name};
 
@@ -34,8 +35,16 @@ pub(super) struct Footprint<'a> {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Path {
     pub placement: Placement,
+    /// The Service's UID, if the rule leads to a pool of its own.
+    pub local: Option<Uid>,
     pub address: Option<String>,
     pub route: Route,
+}
+
+impl Path {
+    pub(super) fn pools(&self) -> PoolSet {
+        PoolSet { placement: self.placement.clone(), local: self.local.clone() }
+    }
 }
 
 impl Footprint<'_> {
@@ -109,8 +118,21 @@ fn add_balancer(
         if !frontend.public_ip.id.is_empty() {
             footprint.attached_ips.insert(frontend.public_ip.id.clone());
         }
-        let path =
-            rule.map(|it| Path { placement: placement.clone(), address, route: Route::of(it) });
-        footprint.paths.extend(path);
+        if let Some(rule) = rule {
+            let owner = footprint.service.filter(|service| is_on_own_pool(view, service, rule));
+            footprint.paths.push(Path {
+                placement: placement.clone(),
+                local: owner.map(|service| service.uid.clone()),
+                address,
+                route: Route::of(rule),
+            });
+        }
     }
+}
+
+fn is_on_own_pool(view: &View, service: &Service, rule: &Rule) -> bool {
+    let pool = name_of(&rule.pool.id);
+    view.config.has_several_balancers()
+        && !names::is_shared_pool(&view.config.cluster, pool)
+        && names::local_pools(service).iter().any(|name| name.is(pool))
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use cloud_api::{Action, Change, Error, Impact, Ingress, IpFamily, Part, Result};
 
 use super::names;
+use super::placing::Placed;
 use super::task::Task;
 use super::view::View;
 use crate::load_balancers::spec::{Spec, Stack};
@@ -40,11 +41,19 @@ pub(super) fn find<'a>(
     })
 }
 
+/// The names of the load balancer's frontends that have the Service's addresses.
+pub(super) fn held(view: &View, task: &Task, spec: &Spec, balancer: &LoadBalancer) -> Vec<Name> {
+    let stacks = spec.stacks.iter().enumerate();
+    let found = stacks
+        .filter_map(|(n, stack)| find(view, task, spec, stack, task.public_ips.get(n), balancer));
+    found.map(|frontend| frontend.name.clone()).collect()
+}
+
 /// The address of an internal stack, once no write that is under way can change it.
 pub(super) fn private_address(
     view: &View,
     task: &Task,
-    spec: &Spec,
+    spec: &Placed,
     stack: &Stack,
 ) -> Option<String> {
     let versions = view.state.versions::<LoadBalancer>(&spec.placement.id);
@@ -59,7 +68,7 @@ pub(super) fn private_address(
 pub(super) fn build(
     view: &View,
     task: &Task,
-    spec: &Spec,
+    spec: &Placed,
     stack: &Stack,
     public_ip: Option<&Id>,
     balancer: &LoadBalancer,
@@ -102,22 +111,27 @@ pub(super) fn build(
     Ok(frontend)
 }
 
-/// A frontend that was lost comes back at the address that clients know.
+/// A frontend that was lost, or has left another load balancer, comes back at the address that
+/// clients know.
 fn former_address(
     view: &View,
     task: &Task,
-    spec: &Spec,
+    spec: &Placed,
     stack: &Stack,
     subnet: &Id,
     balancer: &LoadBalancer,
 ) -> Option<IpAddr> {
     let subnet = view.state.any::<Subnet>(subnet)?;
+    let others = view.side(true).filter(|it| **it != spec.placement);
+    let others: Vec<_> = others.filter_map(|it| view.balancer(it)).collect();
+    let has = |balancer: &LoadBalancer, ip| balancer.frontends.iter().any(|it| it.address() == Some(ip));
     task.service.ingress.iter().find_map(|entry| {
         let Ingress::Ip(ip) = *entry else { return None };
         let fits = IpFamily::of(ip) == stack.family
             && subnet.contains(ip)
             && !spec.additional_ips.contains(&ip)
-            && !balancer.frontends.iter().any(|other| other.address() == Some(ip));
+            && !has(balancer, ip)
+            && !others.iter().any(|other| has(other, ip));
         fits.then_some(ip)
     })
 }

@@ -6,9 +6,11 @@
 mod balancer;
 mod footprint;
 mod frontend;
+mod moving;
 pub(crate) mod names;
 pub(crate) mod nsg;
 mod order;
+mod placing;
 mod pools;
 mod private_link;
 mod probe;
@@ -23,10 +25,12 @@ mod task;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use cloud_api::{Error, Uid};
 use cloud_kit::{Next, Pass};
 
+use self::placing::Placer;
 use self::pools::Pools;
 pub(super) use self::pools::{NODE_LABELS, is_eligible};
 use self::steps::Steps;
@@ -34,9 +38,10 @@ use self::task::Task;
 use self::view::View;
 use super::Wanted;
 use super::call::Call;
+use super::placement::PoolSet;
+use super::roster::Seating;
 use super::state::State;
 use crate::config::Config;
-use crate::resource::Id;
 
 /// How the cloud differs from what the due Services want.
 struct Plan<'a> {
@@ -46,22 +51,25 @@ struct Plan<'a> {
     nsg: nsg::Diff<'a>,
     /// The Services for which nothing may be written until their public IPs have been read by ID.
     unconfirmed: BTreeSet<&'a Uid>,
-    /// How the members of each load balancer stand.
-    members: BTreeMap<Id, pools::Status>,
+    /// How the members of each set of pools stand.
+    members: BTreeMap<PoolSet, pools::Status>,
+    /// When each Service has to look again at pools that are not its own.
+    revisits: BTreeMap<&'a Uid, Duration>,
     /// The Services that cannot go on.
     errors: BTreeMap<&'a Uid, Error>,
 }
 
-pub(super) fn next(config: &Config, pass: &Pass<Wanted>, state: &State) -> Next<Call> {
+pub(super) fn next(config: &Config, pass: &Pass<Wanted>, state: &State) -> (Next<Call>, Option<Seating>) {
     let view = View::new(config, pass, state);
     let mut steps = Steps::new(pass, state);
     let mut next = Next::default();
     let mut tasks = Vec::new();
+    let mut placer = Placer::default();
     for due in pass.tasks() {
         let mut task = Task::new(due, pass);
         match reads::prerequisites(&view, &task, &mut steps) {
             Ok(true) => {
-                task.examine(&view);
+                task.examine(&view, &mut placer);
                 tasks.push(task);
             }
             Ok(false) => {}
@@ -77,19 +85,22 @@ pub(super) fn next(config: &Config, pass: &Pass<Wanted>, state: &State) -> Next<
         nsg: nsg::Diff::new(&view, &pools, &tasks),
         unconfirmed: BTreeSet::new(),
         members: BTreeMap::new(),
+        revisits: BTreeMap::new(),
         errors: BTreeMap::new(),
     };
     plan.confirm_public_ips(&mut steps);
+    plan.check_destinations();
     plan.follow_nodes(&mut steps);
     plan.write_nsg(&mut steps);
     plan.write_private_links(&mut steps);
+    let carriers = plan.carriers();
     for placement in &view.placements {
-        plan.write_balancer(placement, &mut steps);
+        plan.write_balancer(placement, &carriers, &mut steps);
     }
     plan.write_public_ips(&mut steps);
     plan.report(&mut steps, &mut next);
     steps.finish(&mut next);
-    next
+    (next, pools.seating(&tasks))
 }
 
 impl<'a> Plan<'a> {

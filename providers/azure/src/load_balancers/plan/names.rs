@@ -1,13 +1,16 @@
 //! The names of a Service's resources, and who owns a name.
 
-use cloud_api::{IpFamily, Protocol};
+use cloud_api::{IpFamily, Protocol, Service};
 
+use crate::config::Config;
 use crate::load_balancers::spec::{Spec, Stack};
-use crate::resource::Name;
 use crate::resource::id::name_of;
+use crate::resource::load_balancer::BackendPool;
+use crate::resource::{Name, Resource};
 
 /// Azure's 80 characters, less the room for `-IPv6`.
 const LONGEST: usize = 75;
+pub(crate) const LONGEST_POOL: usize = 80;
 pub(super) const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
 
 /// The prefix of the Service that a frontend, rule or probe would belong to.
@@ -26,6 +29,32 @@ pub(super) fn cut(text: &str, length: usize) -> String {
 
 pub(crate) fn pool(cluster: &str, family: IpFamily) -> Name {
     if family == IpFamily::V6 { format!("{cluster}-IPv6").into() } else { cluster.into() }
+}
+
+pub(crate) fn is_shared_pool(cluster: &str, name: &str) -> bool {
+    name.split_at_checked(cluster.len()).is_some_and(|(head, tail)| {
+        head.eq_ignore_ascii_case(cluster) && (tail.is_empty() || tail.eq_ignore_ascii_case("-IPv6"))
+    })
+}
+
+/// The pool that a `Local` Service has to itself when there are several load balancers.
+pub(crate) fn local_pool(service: &Service, family: IpFamily) -> Name {
+    let suffix = if family == IpFamily::V6 { "-ipv6" } else { "" };
+    format!("{}-{}{suffix}", service.namespace, service.name).to_lowercase().into()
+}
+
+pub(crate) fn local_pools(service: &Service) -> [Name; 2] {
+    [IpFamily::V4, IpFamily::V6].map(|family| local_pool(service, family))
+}
+
+/// Whether the pool looks like that of some `Local` Service, perhaps a deleted one.
+pub(crate) fn may_be_local_pool(config: &Config, pool: &Resource<BackendPool>) -> bool {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-';
+    config.has_several_balancers()
+        && pool.name.contains('-')
+        && pool.name.chars().all(is_allowed)
+        && pool.ip_configurations.is_empty()
+        && !is_shared_pool(&config.cluster, &pool.name)
 }
 
 pub(super) fn frontend(prefix: &str, subnet: Option<&str>) -> String {

@@ -8,26 +8,29 @@
 //! 2. A rule opens a new path only once the NSG entries for that path are settled, and no backend
 //!    is on its way out of the pool.
 //! 3. A Node joins a pool only once the entries for node ports name it.
-//! 4. A Service leaves its old load balancer only once its new path is whole.
+//! 4. A Service leaves its old load balancer only once its new path is whole, unless that path
+//!    needs its address: see [`moving`](super::moving).
 //! 5. Teardown is the reverse: rules, then NSG entries, then the frontend or the public IP that
 //!    tells whose those entries are.
+
+use std::collections::BTreeSet;
 
 use cloud_api::{Error, Node, Result, Want};
 
 use super::nsg::{self, Removal};
+use super::placing::Placed;
 use super::pools::{self, Pool};
 use super::task::Task;
 use super::view::View;
 use super::{Plan, private_link, public_ip};
-use crate::load_balancers::placement::Placement;
-use crate::load_balancers::spec::Spec;
+use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::resource::load_balancer::{Frontend, LoadBalancer};
 use crate::resource::network::PublicIp;
 use crate::resource::{Id, Resource};
 
 impl Plan<'_> {
     /// Rule 1.
-    fn has_public_ips(&self, task: &Task) -> bool {
+    pub(super) fn has_public_ips(&self, task: &Task) -> bool {
         let state = self.view.state;
         let is_settled = |id| {
             let ip = state.newest::<PublicIp>(id).filter(|_| !state.is_writing(id));
@@ -45,7 +48,7 @@ impl Plan<'_> {
         self.view.nsg().is_none_or(|(id, nsg)| !nsg.has_failed() && !self.view.state.is_busy(id))
     }
 
-    fn has_entries(&self, task: &Task) -> bool {
+    pub(super) fn has_entries(&self, task: &Task) -> bool {
         !self.nsg.lacks_entries(task)
             && (self.is_nsg_settled() || !self.nsg.users.contains(task.uid()))
     }
@@ -55,6 +58,7 @@ impl Plan<'_> {
     pub(super) fn must_reserve(&self, task: &Task, placement: &Placement) -> bool {
         task.spec().is_some_and(|spec| {
             spec.placement == *placement
+                && spec.givers.is_empty()
                 && placement.internal
                 && spec.access.deny_others
                 && spec.floating_ip
@@ -65,8 +69,14 @@ impl Plan<'_> {
     /// Rules 1, 2 and 4: whether the Service's rules on the load balancer may be made as it wants.
     pub(super) fn may_settle_rules(&self, task: &Task, placement: &Placement) -> bool {
         let Some(spec) = task.spec() else { return true };
+        if spec.givers.contains(placement) {
+            return self.may_hand_over(task, spec);
+        }
         if spec.placement != *placement {
             return self.is_whole(task, spec);
+        }
+        if !spec.givers.is_empty() || self.awaits_pools(task, spec) {
+            return false;
         }
         let present = &self.view.footprint(task.prefix()).paths;
         let opens = !task.paths.iter().all(|path| present.contains(path));
@@ -76,10 +86,10 @@ impl Plan<'_> {
             && spec.floating_ip
             && !spec.access.deny_others;
         let names_members =
-            spec.floating_ip || spec.access.is_empty() || !self.pools.has_strangers(placement);
+            spec.floating_ip || spec.access.is_empty() || !self.pools.has_strangers(&spec.pools());
         let is_guarded =
             self.has_entries(task) && names_members && !self.must_reserve(task, placement);
-        let may_open = (is_shut || is_guarded) && !self.pools.is_losing_a_backend(placement);
+        let may_open = (is_shut || is_guarded) && !self.pools.is_losing_a_backend(&spec.pools());
         self.has_public_ips(task) && (!opens || may_open)
     }
 
@@ -87,12 +97,12 @@ impl Plan<'_> {
     pub(super) fn may_join(&self, pool: &Pool, node: &Node) -> bool {
         let is_missing = |ip: std::net::IpAddr| {
             self.nsg.additions.iter().any(|it| {
-                it.in_use_on.contains(&pool.placement) && it.destinations.contains(&ip.to_string())
+                it.in_use_on.contains(&pool.set) && it.destinations.contains(&ip.to_string())
             })
         };
         let has_node_ports = || {
             let mut paths = self.view.footprints.values().flat_map(|it| &it.paths);
-            paths.any(|path| path.placement == *pool.placement && path.route.node_port().is_some())
+            paths.any(|path| path.route.node_port().is_some() && path.pools() == pool.set)
         };
         (self.is_nsg_settled() && !pools::addresses(node).any(is_missing)) || !has_node_ports()
     }
@@ -107,12 +117,12 @@ impl Plan<'_> {
     }
 
     /// Rule 4: whether traffic gets through to every backend.
-    fn is_whole(&self, task: &Task, spec: &Spec) -> bool {
+    fn is_whole(&self, task: &Task, spec: &Placed) -> bool {
         let id = &spec.placement.id;
         self.is_serving(task)
             && !self.view.state.is_busy(id)
             && self.has_entries(task)
-            && self.members.get(id).is_some_and(|members| !members.incomplete)
+            && self.members.get(&spec.pools()).is_some_and(|members| !members.incomplete)
     }
 
     /// Rule 5. While somebody else's operation runs, a load balancer may still have rules that it
@@ -150,14 +160,21 @@ impl Plan<'_> {
 
     /// Rule 5.
     pub(super) fn may_release(&self, task: &Task, public_ip: &Id) -> bool {
-        let (state, id) = (self.view.state, &self.view.config.balancer_id);
-        let versions = state.versions::<LoadBalancer>(id).into_iter();
-        let has_it: Vec<_> =
-            versions.map(|it| it.and_then(|it| it.frontend_with(public_ip)).is_some()).collect();
+        let state = self.view.state;
+        let user = state.any::<PublicIp>(public_ip).map(|ip| &ip.ip_configuration.id);
+        let has_let_go = |placement: &Placement| {
+            let id = &placement.id;
+            let versions = state.versions::<LoadBalancer>(id).into_iter();
+            let has_it: Vec<_> =
+                versions.map(|it| it.and_then(|it| it.frontend_with(public_ip)).is_some()).collect();
+            // Of several load balancers, only the one that the IP names is waited for.
+            let may_use_it =
+                !self.view.config.has_several_balancers() || user.is_some_and(|it| it.is_in(id));
+            has_it.first() == has_it.last() && !(may_use_it && state.is_busy(id))
+        };
         task.diffs.is_empty()
             && self.nsg.stale_entries(task).next().is_none()
-            && has_it.first() == has_it.last()
-            && !state.is_busy(id)
+            && self.view.side(false).all(has_let_go)
     }
 
     /// Whether the Service keeps the members of the load balancer in line. The pools of one that is
@@ -170,26 +187,42 @@ impl Plan<'_> {
             return false;
         }
         if task.is_served_on(placement) {
-            return is_on || !self.is_being_emptied(placement);
+            return is_on || !self.pools.emptied.contains(&placement.id);
         }
         let is_leaving =
-            task.has_failed && task.wanted.spec.as_ref().is_ok_and(|it| it.placement != *placement);
+            task.has_failed && task.wanted.spec.as_ref().is_ok_and(|it| it.internal != placement.internal);
         task.follows() && is_on && !is_leaving
     }
 
-    fn is_being_emptied(&self, placement: &Placement) -> bool {
-        let diffs =
-            self.tasks.iter().flat_map(|task| &task.diffs).filter(|(it, _)| it == placement);
-        let old: Vec<_> = diffs.flat_map(|(_, diff)| &diff.old_frontends).collect();
-        let mut frontends =
-            self.view.balancer(placement).into_iter().flat_map(|it| it.frontends.iter());
-        !old.is_empty() && frontends.all(|frontend| old.contains(&&frontend.name))
+    /// The pools whose members the Service keeps in line, and waits for.
+    pub(super) fn followed(&self, task: &Task) -> BTreeSet<PoolSet> {
+        let paths = &self.view.footprint(task.prefix()).paths;
+        let mut sets = BTreeSet::new();
+        for placement in self.view.placements.iter().filter(|it| self.follows(task, it)) {
+            let used = paths.iter().filter(|it| it.placement == *placement).map(|it| it.pools());
+            let wanted = task.spec().filter(|it| it.placement == *placement).map(Placed::pools);
+            let mut own = used.chain(wanted).peekable();
+            sets.extend(own.peek().is_none().then(|| placement.shared_pools()));
+            sets.extend(own);
+        }
+        sets
     }
+}
+
+/// The load balancers whose last frontends the Services are about to take away.
+pub(super) fn emptied(view: &View, tasks: &[Task]) -> BTreeSet<Id> {
+    let is_being_emptied = |placement: &&Placement| {
+        let diffs = tasks.iter().flat_map(|task| &task.diffs).filter(|(it, _)| it == *placement);
+        let old: BTreeSet<_> = diffs.flat_map(|(_, diff)| &diff.old_frontends).collect();
+        let mut frontends = view.balancer(placement).into_iter().flat_map(|it| it.frontends.iter());
+        !old.is_empty() && frontends.all(|frontend| old.contains(&frontend.name))
+    };
+    view.placements.iter().filter(is_being_emptied).map(|it| it.id.clone()).collect()
 }
 
 /// Refuses, while no Node is listed, what only the Nodes could make whole: leaving members for the
 /// other load balancer or for node ports, and NSG entries that would have to name the members.
-pub(super) fn check_without_nodes(view: &View, task: &Task, spec: &Spec) -> Result<()> {
+pub(super) fn check_without_nodes(view: &View, task: &Task, spec: &Placed) -> Result<()> {
     if !view.cluster.nodes.is_empty() {
         return Ok(());
     }
@@ -198,7 +231,7 @@ pub(super) fn check_without_nodes(view: &View, task: &Task, spec: &Spec) -> Resu
     };
     let footprint = view.footprint(task.prefix());
     let is_left = |path: &super::footprint::Path| {
-        path.placement != spec.placement || (!spec.floating_ip && path.route.floating)
+        path.pools() != spec.pools() || (!spec.floating_ip && path.route.floating)
     };
     if footprint.paths.iter().any(|path| is_left(path) && has_members(&path.placement)) {
         return Err(Error::unready(

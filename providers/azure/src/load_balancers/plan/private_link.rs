@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use cloud_api::{Action, Change, Error, Impact, IpFamily, Result, Warning};
 
+use super::placing::Placed;
 use super::reads::unless_forbidden;
 use super::steps::Steps;
 use super::task::Task;
@@ -12,7 +13,7 @@ use super::{Plan, frontend, names, public_ip};
 use crate::arm::Condition;
 use crate::load_balancers::annotations::LINK_GROUP;
 use crate::load_balancers::call::Write;
-use crate::load_balancers::spec::{PrivateLink, Spec, named_group};
+use crate::load_balancers::spec::{PrivateLink, named_group};
 use crate::resource::network::{
     IpAllocationMethod, IpConfiguration, IpVersion, PrivateLinkService, Subnet,
 };
@@ -45,7 +46,7 @@ fn check_ours(view: &View, link: &Link) -> Result<()> {
 }
 
 /// The frontend that is to have the Service's private link service.
-fn frontend_of(view: &View, task: &Task, spec: &Spec) -> Option<Id> {
+fn frontend_of(view: &View, task: &Task, spec: &Placed) -> Option<Id> {
     let index = spec.stacks.iter().position(|stack| stack.family == IpFamily::V4)?;
     let (stack, ip) = (spec.stacks.get(index)?, task.public_ips.get(index));
     let frontend = frontend::find(view, task, spec, stack, ip, view.balancer(&spec.placement)?)?;

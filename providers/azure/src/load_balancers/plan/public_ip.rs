@@ -12,7 +12,6 @@ use super::{Plan, names};
 use crate::arm::Condition;
 use crate::load_balancers::annotations::PIP_GROUP;
 use crate::load_balancers::call::Write;
-use crate::load_balancers::placement::placement;
 use crate::load_balancers::spec::{Spec, Stack, named_group};
 use crate::resource::id::segment;
 use crate::resource::load_balancer::LoadBalancer;
@@ -53,10 +52,11 @@ fn is_foreign(ip: &Ip, cluster: &str) -> bool {
     tag(ip, CLUSTER).is_some_and(|name| !name.eq_ignore_ascii_case(cluster))
 }
 
-/// Whether anything but our public load balancer has the IP.
+/// Whether anything but our public load balancers has the IP.
 fn is_used_elsewhere(view: &View, ip: &Ip) -> bool {
     let user = &ip.ip_configuration.id;
-    !ip.nat_gateway.id.is_empty() || (!user.is_empty() && !user.is_in(&view.config.balancer_id))
+    let is_ours = view.side(false).any(|placement| user.is_in(&placement.id));
+    !ip.nat_gateway.id.is_empty() || (!user.is_empty() && !is_ours)
 }
 
 /// Whether nobody else can be serving anything at the IP.
@@ -134,7 +134,7 @@ fn own_names(view: &View, task: &Task, stack: &Stack) -> [Name; 3] {
 
 /// The public IP of each stack. Only one of the Service's own may not exist yet.
 pub(super) fn choose_all(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id>> {
-    let stacks = spec.stacks.iter().filter(|_| !spec.placement.internal);
+    let stacks = spec.stacks.iter().filter(|_| !spec.internal);
     let choose = |stack| {
         let id = choose(view, task, spec, stack)?;
         view.state.check_read(&id, task.since)?;
@@ -207,7 +207,7 @@ pub(super) fn outdated(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id>>
 
 /// The names of the rules on the frontend that has the IP.
 fn users<'a>(view: &View<'a>, id: &Id) -> Vec<&'a Name> {
-    let versions = view.state.versions::<LoadBalancer>(&view.config.balancer_id).into_iter();
+    let versions = view.side(false).flat_map(|it| view.state.versions::<LoadBalancer>(&it.id));
     let users = |it: &'a Resource<LoadBalancer>| Some(it.users_of(&it.frontend_with(id)?.name));
     versions.flatten().filter_map(users).flatten().collect()
 }
@@ -306,8 +306,8 @@ pub(super) fn unwanted<'a>(view: &View, task: &'a Task) -> Vec<&'a Id> {
 
 /// Whether the IP is on a frontend or anything else, so that it cannot be deleted.
 fn is_in_use(view: &View, id: &Id, ip: &Ip) -> bool {
-    let balancer = view.balancer(&placement(false, view.config));
-    is_used_elsewhere(view, ip) || balancer.is_some_and(|it| it.frontend_with(id).is_some())
+    let mut balancers = view.side(false).filter_map(|placement| view.balancer(placement));
+    is_used_elsewhere(view, ip) || balancers.any(|it| it.frontend_with(id).is_some())
 }
 
 /// The IPs that were made for the Service and had to be left to others.

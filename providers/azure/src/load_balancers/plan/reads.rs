@@ -51,7 +51,7 @@ pub(super) fn prerequisites(view: &View, task: &Task, steps: &mut Steps) -> Resu
         return Ok(known);
     }
     known &= public_ips(view, task, steps)?;
-    if let Some(spec) = task.spec() {
+    if let Some(spec) = task.asked() {
         known &= zones(view, task, steps);
         known = known && subnet(view, task, spec, steps)?;
     }
@@ -63,7 +63,7 @@ fn public_ips(view: &View, task: &Task, steps: &mut Steps) -> Result<bool> {
     let home = config.network_collection(&config.group, public_ip::COLLECTION);
     let group = named_group(task.service, &PIP_GROUP).unwrap_or(&config.group);
     let own = config.network_collection(group, public_ip::COLLECTION);
-    let public = task.spec().filter(|spec| !spec.placement.internal);
+    let public = task.asked().filter(|spec| !spec.internal);
     let mut known = steps.list::<PublicIp>(&home, task)?;
     let listed = steps.list::<PublicIp>(&own, task);
     known &= if public.is_some() { listed? } else { unless_forbidden(listed)? };
@@ -119,7 +119,7 @@ fn subnet(view: &View, task: &Task, spec: &Spec, steps: &mut Steps) -> Result<bo
         !footprint.addresses_in_use.contains(&address) && !footprint.asked.contains(&address)
     };
     match view.config.subnet_id(spec.subnet.as_deref()) {
-        Ok(id) if spec.placement.internal && task.service.ingress.iter().any(is_lost) => {
+        Ok(id) if spec.internal && task.service.ingress.iter().any(is_lost) => {
             steps.read::<Subnet>(&id, task)
         }
         _ => Ok(true),

@@ -42,8 +42,8 @@ impl Plan<'_> {
 
     pub(super) fn report(&self, steps: &mut Steps, next: &mut Next<Call>) {
         for task in self.tasks {
-            let placements = self.view.placements.iter().filter(|it| self.follows(task, it));
-            let members: Vec<_> = placements.filter_map(|it| self.members.get(&it.id)).collect();
+            let followed = self.followed(task);
+            let members: Vec<_> = followed.iter().filter_map(|it| self.members.get(it)).collect();
             let has_stopped = task.has_failed || self.errors.contains_key(task.uid());
             let is_done = self.is_done(task);
             if !is_done && !has_stopped {
@@ -88,7 +88,8 @@ impl Plan<'_> {
                 failure.map(|error| format!("the backend pool is not as the Nodes are: {error}"));
             report.warnings.extend(message.map(|message| Warning::new("NodeNotInPool", message)));
         }
-        report.members_due = members.iter().filter_map(|status| status.due).min();
+        let revisit = self.revisits.get(task.uid()).copied();
+        report.members_due = members.iter().filter_map(|status| status.due).chain(revisit).min();
         report.members = standing(task, members);
         report
     }

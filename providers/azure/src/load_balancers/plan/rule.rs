@@ -2,6 +2,7 @@
 
 use cloud_api::{Action, Change, Impact, IpFamily, Part, Protocol};
 
+use super::placing::Placed;
 use super::task::Task;
 use super::{names, session_affinity};
 use crate::config::Config;
@@ -34,7 +35,7 @@ impl Route {
 
     pub(super) fn wanted(spec: &Spec, stack: &Stack, listener: &Listener) -> Self {
         // Azure has no floating IP for internal IPv6.
-        let can_float = !spec.placement.internal || stack.family == IpFamily::V4;
+        let can_float = !spec.internal || stack.family == IpFamily::V4;
         if spec.ha_ports {
             let protocol = TransportProtocol::All;
             return Self { protocol, port: 0, backend_port: 0, floating: can_float };
@@ -89,7 +90,7 @@ impl Settings {
 pub(super) fn wanted(
     config: &Config,
     task: &Task,
-    spec: &Spec,
+    spec: &Placed,
     stack: &Stack,
     listener: &Listener,
     frontend: &Name,
@@ -102,7 +103,7 @@ pub(super) fn wanted(
         protocol: Some(route.protocol),
         frontend: Reference::to(&placement.frontend(frontend)),
         frontend_port: Some(route.port),
-        pool: Reference::to(&placement.pool(&names::pool(&config.cluster, stack.family))),
+        pool: Reference::to(&placement.pool(&stack.pool)),
         backend_port: Some(route.backend_port),
         probe: probe.map(|name| Reference::to(&placement.probe(name))).unwrap_or_default(),
         load_distribution: Some(session_affinity::load_distribution(task.service.affinity)),

@@ -7,6 +7,7 @@ use cloud_api::{Action, Change, Error, Result};
 use tokio::time::Instant;
 
 use super::balancer::{Diff, remove_frontend};
+use super::moving::Carriers;
 use super::nsg::Removal;
 use super::steps::{Changes, Steps};
 use super::task::Task;
@@ -92,8 +93,11 @@ impl<'a> Plan<'a> {
     /// Names new Nodes in the entries of Services that are not due, whose pools they are about to
     /// join. It is a write of its own, so that a refusal is none of the due Services' business.
     fn admit_nodes(&self, id: &Id, old: &Resource<Nsg>, steps: &mut Steps) {
-        let followers =
-            self.tasks.iter().filter(|it| self.view.placements.iter().any(|p| self.follows(it, p)));
+        // With several load balancers, any Service may pass Nodes on to another than its own.
+        let followers = self.tasks.iter().filter(|task| {
+            self.view.config.has_several_balancers()
+                || self.view.placements.iter().any(|it| self.follows(task, it))
+        });
         let Some(task) = followers.min_by_key(|task| task.since) else { return };
         let mut draft = old.clone();
         let changes = self.add_entries(None, &mut draft).unwrap_or_default();
@@ -106,7 +110,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    pub(super) fn write_balancer(&mut self, placement: &Placement, steps: &mut Steps) {
+    pub(super) fn write_balancer(&mut self, placement: &Placement, carriers: &Carriers, steps: &mut Steps) {
         let (view, id) = (self.view, &placement.id);
         let old = view.balancer(placement);
         let writers = self.writers(id, steps);
@@ -120,11 +124,20 @@ impl<'a> Plan<'a> {
         let mut changes = Changes::new();
         for &task in &due {
             let reserves = self.must_reserve(task, placement);
-            if !reserves && !self.may_settle_rules(task, placement) {
+            let prepares = task.is_served_on(placement)
+                && task.spec().is_some_and(|spec| self.awaits_pools(task, spec));
+            if !reserves && !prepares && !self.may_settle_rules(task, placement) {
                 continue;
             }
             // A clash with another Service of this write is that Service's error once it has landed.
             let Ok(diff) = Diff::new(view, task, placement, Some(&draft)) else { continue };
+            if prepares {
+                note(&mut changes, task, diff.put_pools(&mut draft));
+                continue;
+            }
+            if self.yields_address(task, &diff, carriers, steps) {
+                continue;
+            }
             if reserves {
                 note(&mut changes, task, diff.reserve(view, task, &mut draft));
                 continue;
@@ -172,7 +185,8 @@ impl<'a> Plan<'a> {
         steps: &mut Steps,
     ) -> Result<()> {
         let id = &placement.id;
-        if self.empty_pools(placement, task, steps)?
+        if self.has_passed_on_nodes(placement)?
+            && self.empty_pools(placement, task, steps)?
             && steps.is_writable::<LoadBalancer>(id, writers)
         {
             let old = self.view.balancer(placement);

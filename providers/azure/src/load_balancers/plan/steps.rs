@@ -34,14 +34,17 @@ pub(super) struct Steps<'a> {
     pub oldest: Instant,
     state: &'a State,
     writes: Vec<Step<Call>>,
+    /// Each with the start of the sync that it is for.
+    last_writes: Vec<(Instant, Step<Call>)>,
     reads: BTreeMap<Id, Read>,
     wake_at: Option<Instant>,
+    has_located: bool,
 }
 
 impl<'a> Steps<'a> {
     pub(super) fn new(pass: &'a Pass<'a, Wanted>, state: &'a State) -> Self {
         let oldest = pass.tasks().map(|task| task.since).min().unwrap_or(pass.now);
-        Self { pass, oldest, state, writes: Vec::new(), reads: BTreeMap::new(), wake_at: None }
+        Self { pass, oldest, state, writes: Vec::new(), last_writes: Vec::new(), reads: BTreeMap::new(), wake_at: None, has_located: false }
     }
 
     /// Asks for a read. Of all who ask for the same, the most pressing has its way.
@@ -62,6 +65,11 @@ impl<'a> Steps<'a> {
 
     pub(super) fn is_asked(&self, key: &Id) -> bool {
         self.reads.contains_key(key)
+    }
+
+    /// True once in each plan, since one look at the Nodes' machines serves all Services.
+    pub(super) fn is_first_to_locate(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_located, true)
     }
 
     pub(super) fn get<P: Model>(&mut self, id: &Id, task: &Task, background: bool) {
@@ -139,14 +147,23 @@ impl<'a> Steps<'a> {
         self.writes.push(if background { step.background() } else { step });
     }
 
+    /// Lists a write that gives way to the merged write of its resource, and to those of older
+    /// syncs. Endpoints can change without a pause, and must not starve anybody.
+    pub(super) fn write_last(&mut self, task: &Task, write: Write, changes: Changes) {
+        self.write_at(self.pass.now, write, changes);
+        self.last_writes.extend(self.writes.pop().map(|step| (task.since, step)));
+    }
+
     pub(super) fn wake_at(&mut self, time: Instant) {
         self.wake_at = Some(self.wake_at.map_or(time, |other| other.min(time)));
     }
 
     /// Writes go first, so that the reads of a burst cannot starve them.
-    pub(super) fn finish(self, next: &mut Next<Call>) {
+    pub(super) fn finish(mut self, next: &mut Next<Call>) {
         next.wake_at = self.wake_at;
         next.steps = self.writes;
+        self.last_writes.sort_by_key(|(since, _)| *since);
+        next.steps.extend(self.last_writes.into_iter().map(|(_, step)| step));
         for (key, read) in self.reads {
             let step = Step::read(key.key(), read.call, read.services).not_before(read.not_before);
             next.steps.push(if read.background { step.background() } else { step });

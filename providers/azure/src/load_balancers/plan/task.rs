@@ -7,9 +7,10 @@ use cloud_kit::Pass;
 use tokio::time::Instant;
 
 use super::footprint::Path;
+use super::placing::{Placed, Placer};
 use super::rule::Route;
 use super::view::View;
-use super::{balancer, frontend, order, public_ip};
+use super::{balancer, frontend, moving, order, public_ip};
 use crate::load_balancers::Wanted;
 use crate::load_balancers::placement::Placement;
 use crate::load_balancers::spec::Spec;
@@ -33,6 +34,8 @@ pub(super) struct Task<'a> {
     pub scope: Scope,
     pub since: Instant,
     pub goal: Goal<'a>,
+    /// Where it is served, once that has been decided.
+    placed: Option<Placed<'a>>,
     /// Why it only follows.
     pub error: Option<Error>,
     /// Whether a write for it has failed.
@@ -64,6 +67,7 @@ impl<'a> Task<'a> {
             scope: due.scope,
             since: due.since,
             goal,
+            placed: None,
             error,
             has_failed,
             public_ips: Vec::new(),
@@ -75,23 +79,24 @@ impl<'a> Task<'a> {
     }
 
     /// A Service that cannot be served as a whole keeps what it has.
-    pub(super) fn examine(&mut self, view: &View) {
+    pub(super) fn examine(&mut self, view: &View, placer: &mut Placer) {
         if !self.follows()
-            && let Err(error) = self.compare(view)
+            && let Err(error) = self.compare(view, placer)
         {
             self.goal = Goal::Follow;
             self.error = Some(error);
+            self.placed = None;
             self.paths.clear();
             self.diffs.clear();
         }
     }
 
-    fn compare(&mut self, view: &View) -> Result<()> {
+    fn compare(&mut self, view: &View, placer: &mut Placer) -> Result<()> {
         self.held_ips = public_ip::held(view, self);
         for id in &view.footprint(self.prefix()).attached_ips {
             view.state.check_read(id, self.since)?;
         }
-        if let Some(spec) = self.spec() {
+        if let Some(spec) = self.asked() {
             if !spec.access.is_empty() && view.nsg().is_none() {
                 let id = view.config.security_group_id.as_deref();
                 let id = id.unwrap_or("(securityGroupName is not set)");
@@ -99,11 +104,13 @@ impl<'a> Task<'a> {
                     "the network security group {id} does not exist"
                 )));
             }
-            order::check_without_nodes(view, self, spec)?;
             self.public_ips = public_ip::choose_all(view, self, spec)?;
+            let placed = placer.place(view, self, spec)?;
+            order::check_without_nodes(view, self, &placed)?;
             let outdated = public_ip::outdated(view, self, spec)?;
             if outdated.is_empty() {
-                self.add_paths(view, spec);
+                self.add_paths(view, &placed);
+                self.placed = Some(placed);
             } else {
                 self.public_ips.retain(|id| !outdated.contains(id));
                 self.goal = Goal::Recreate;
@@ -115,10 +122,10 @@ impl<'a> Task<'a> {
                 self.diffs.extend((!diff.is_empty()).then(|| (placement.clone(), diff)));
             }
         }
-        Ok(())
+        self.spec().map_or(Ok(()), |spec| moving::check_givers(view, self, spec))
     }
 
-    fn add_paths(&mut self, view: &View, spec: &Spec) {
+    fn add_paths(&mut self, view: &View, spec: &Placed) {
         for (index, stack) in spec.stacks.iter().enumerate() {
             let address = match self.public_ips.get(index) {
                 // One that is being deleted comes back with another address.
@@ -127,6 +134,7 @@ impl<'a> Task<'a> {
             };
             self.paths.extend(spec.listeners.iter().map(|listener| Path {
                 placement: spec.placement.clone(),
+                local: spec.local.clone(),
                 address: address.clone(),
                 route: Route::wanted(spec, stack, listener),
             }));
@@ -142,7 +150,13 @@ impl<'a> Task<'a> {
         &self.wanted.prefix
     }
 
-    pub(super) fn spec(&self) -> Option<&'a Spec> {
+    /// The spec that is to be served, with its load balancer. `None` until it has been examined.
+    pub(super) fn spec(&self) -> Option<&Placed<'a>> {
+        self.placed.as_ref()
+    }
+
+    /// The spec that is to be served, wherever that will be.
+    pub(super) fn asked(&self) -> Option<&'a Spec> {
         match self.goal {
             Goal::Serve(spec) => Some(spec),
             _ => None,

@@ -46,6 +46,11 @@ impl<'a> View<'a> {
         self.footprints.get(prefix).unwrap_or(&self.nothing)
     }
 
+    /// The internal load balancers, or the public ones.
+    pub(super) fn side(&self, internal: bool) -> impl Iterator<Item = &Placement> {
+        self.placements.iter().filter(move |placement| placement.internal == internal)
+    }
+
     pub(super) fn balancer(&self, placement: &Placement) -> Option<&'a Resource<LoadBalancer>> {
         self.state.newest(&placement.id)
     }

@@ -1,27 +1,32 @@
 //! What a Service asks of Azure, parsed once from its fields and annotations.
 
 mod access;
+mod candidates;
 mod listener;
 mod private_link;
 mod reader;
 
 use std::net::IpAddr;
 
-use cloud_api::{Annotations, Error, IpFamily, Protocol, Result, Service, Setting, Tags, Warning};
+use cloud_api::{Annotations, Error, IpFamily, Protocol, Result, Service, Setting, Tags, TrafficPolicy, Uid, Warning};
 
 pub(crate) use self::access::{Access, INTERNET};
+use self::candidates::Candidate;
 pub(crate) use self::listener::{Listener, ProbeRole, node_port};
 pub(crate) use self::private_link::PrivateLink;
 use self::reader::Reader;
 use super::annotations as known;
-use super::placement::{Placement, placement};
+use super::plan::names;
 use crate::config::Config;
 use crate::resource::id::{is_name, segment};
-use crate::resource::tags;
+use crate::resource::{Name, tags};
 
 #[derive(Debug)]
 pub(crate) struct Spec {
-    pub placement: Placement,
+    pub internal: bool,
+    pub candidates: Vec<Candidate>,
+    /// The Service's UID, if it has pools of its own.
+    pub local: Option<Uid>,
     pub subnet: Option<String>,
     pub stacks: Vec<Stack>,
     pub public_ip_group: String,
@@ -45,6 +50,7 @@ pub(crate) struct Stack {
     pub family: IpFamily,
     /// What the names of its resources end in.
     pub suffix: &'static str,
+    pub pool: Name,
     pub address: Option<IpAddr>,
     pub public_ip_name: Option<String>,
     pub prefix_id: Option<String>,
@@ -64,7 +70,7 @@ impl Spec {
             text if matches!(text.trim().to_lowercase().as_str(), "" | "false") => false,
             text => return Err(known::INTERNAL.refuse(text)),
         };
-        reader.inert(&[known::MODE, known::CONFIGURATIONS], "with one Standard load balancer");
+        reader.inert(&[known::MODE], "on a Standard load balancer");
         if internal {
             let (names, prefixes) = (
                 [known::PIP_NAME, known::PIP_NAME_IPV6],
@@ -102,11 +108,14 @@ impl Spec {
         }
         let minutes = |text: &str| text.parse().ok().filter(|minutes| (4..=100).contains(minutes));
         let group = if internal { None } else { reader.name(known::PIP_GROUP)? };
-        let stacks = service.ip_families.iter().map(|&family| stack(reader, family, internal));
+        let stacks = service.ip_families.iter().map(|&family| stack(reader, config, family, internal));
+        let stacks: Vec<_> = stacks.collect::<Result<_>>()?;
         Ok(Self {
-            placement: placement(internal, config),
+            internal,
+            candidates: candidates::read(reader, config, stacks.iter().any(Stack::pins_address))?,
+            local: has_local_pools(service, config).then(|| service.uid.clone()),
             subnet: if internal { reader.name(known::SUBNET)? } else { None },
-            stacks: stacks.collect::<Result<_>>()?,
+            stacks,
             public_ip_group: group.unwrap_or_else(|| config.group.clone()),
             dns_label: reader.raw(known::DNS_LABEL).map(|label| label.trim().to_owned()),
             public_ip_tags: pairs(reader, known::PIP_TAGS).unwrap_or_default(),
@@ -121,6 +130,41 @@ impl Spec {
             private_link,
         })
     }
+
+    /// Whether it asks for an address or a public IP that may be on a load balancer already.
+    pub(crate) fn pins_address(&self) -> bool {
+        self.stacks.iter().any(Stack::pins_address)
+    }
+}
+
+impl Stack {
+    fn pins_address(&self) -> bool {
+        self.address.is_some() || self.public_ip_name.is_some()
+    }
+}
+
+/// With several load balancers, a `Local` Service's Pods may run on the Nodes of another than its
+/// own. So it gets pools of its own, which follow its endpoints.
+pub(crate) fn has_local_pools(service: &Service, config: &Config) -> bool {
+    config.has_several_balancers() && service.traffic_policy != TrafficPolicy::Cluster
+}
+
+fn pool(service: &Service, config: &Config, family: IpFamily) -> Result<Name> {
+    if !has_local_pools(service, config) {
+        return Ok(names::pool(&config.cluster, family));
+    }
+    let name = names::local_pool(service, family);
+    let problem = if name.len() > names::LONGEST_POOL {
+        format!("is longer than {} characters", names::LONGEST_POOL)
+    } else if names::is_shared_pool(&config.cluster, &name) {
+        "is that of the pool which the cluster's Services share".into()
+    } else {
+        return Ok(name);
+    };
+    Err(Error::invalid(format!(
+        "externalTrafficPolicy: Local needs the backend pool {name}, and that name {problem}; \
+         rename the Service"
+    )))
 }
 
 /// The resource group that an annotation names, even on a Service that is otherwise invalid.
@@ -136,7 +180,7 @@ fn pairs(reader: &Reader, setting: Setting) -> Option<Tags> {
     Some(tags)
 }
 
-fn stack(reader: &Reader, family: IpFamily, internal: bool) -> Result<Stack> {
+fn stack(reader: &Reader, config: &Config, family: IpFamily, internal: bool) -> Result<Stack> {
     let (v6, dual) = (family == IpFamily::V6, reader.service.ip_families.len() > 1);
     // An IPv6-only Service may use the annotations without the suffix.
     let pick = |plain, suffixed| {
@@ -152,7 +196,8 @@ fn stack(reader: &Reader, family: IpFamily, internal: bool) -> Result<Stack> {
         address = Some(field.parse().map_err(wrong)?).filter(of_family);
     }
     let suffix = if v6 && dual { "-IPv6" } else { "" };
-    let mut stack = Stack { family, suffix, address, public_ip_name: None, prefix_id: None };
+    let pool = pool(reader.service, config, family)?;
+    let mut stack = Stack { family, suffix, pool, address, public_ip_name: None, prefix_id: None };
     if !internal {
         stack.public_ip_name = reader.name(pick(known::PIP_NAME, known::PIP_NAME_IPV6))?;
         stack.prefix_id = reader.parse(pick(known::PIP_PREFIX, known::PIP_PREFIX_IPV6), |id| {

@@ -17,7 +17,7 @@ pub(crate) use self::shape::is_managed;
 use super::pools::Pools;
 use super::task::Task;
 use super::view::View;
-use crate::load_balancers::placement::Placement;
+use crate::load_balancers::placement::PoolSet;
 use crate::resource::nsg::{Nsg, SecurityRule};
 use crate::resource::{Id, Name, Resource};
 
@@ -41,8 +41,8 @@ pub(super) struct Addition<'a> {
     pub destinations: BTreeSet<String>,
     /// Whether they are for node ports.
     for_nodes: bool,
-    /// The load balancers that send traffic to those ports already.
-    pub in_use_on: Vec<&'a Placement>,
+    /// The pools whose members get traffic on those ports already.
+    pub in_use_on: Vec<PoolSet>,
 }
 
 /// An entry that is not wanted.
@@ -128,7 +128,7 @@ impl<'a> Diff<'a> {
                             || (shape.denies_all() && path.route.node_port().is_some())
                     });
                     diff.additions.push(Addition {
-                        in_use_on: paths.map(|path| &path.placement).collect(),
+                        in_use_on: paths.map(|path| path.pools()).collect(),
                         task: task.filter(|task| !task.has_failed),
                         shape: shape.clone(),
                         for_nodes: missing.iter().any(|it| !survey.is_frontend(task, it)),

@@ -110,10 +110,13 @@ impl<'a> Survey<'a> {
             |it: &Footprint| it.paths.iter().any(|path| rule.shape.touches_node_port(&path.route));
         let users: Vec<_> = self.view.footprints.iter().filter(|(_, it)| uses_it(it)).collect();
         if !users.is_empty() {
-            return users
-                .iter()
-                .filter_map(|(prefix, _)| self.tasks.get(prefix).copied())
-                .collect();
+            let due = users.iter().filter_map(|(prefix, _)| self.tasks.get(prefix).copied());
+            let mut due: Vec<_> = due.collect();
+            // A Node leaves one of several load balancers when a Service brings another about.
+            if due.is_empty() && self.view.config.has_several_balancers() {
+                due.extend(self.tasks.values().copied().find(|task| !task.has_failed));
+            }
+            return due;
         }
         let has_ports = |service: &Service| {
             let mut ports = service.ports.iter().filter_map(|port| port.node_port);

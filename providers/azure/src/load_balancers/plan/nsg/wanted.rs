@@ -7,7 +7,7 @@ use cloud_api::{IpFamily, Service, Want};
 
 use super::shape::{Shape, is_managed};
 use super::{Entries, Rule, Survey};
-use crate::load_balancers::placement::Placement;
+use crate::load_balancers::placement::PoolSet;
 use crate::load_balancers::plan::footprint::{Footprint, Path};
 use crate::load_balancers::plan::task::Task;
 use crate::load_balancers::spec::Spec;
@@ -18,7 +18,7 @@ impl<'a> Survey<'a> {
     pub(super) fn entries_of_task(&self, task: &Task) -> Vec<Entries> {
         let Some(spec) = task.spec() else { return Vec::new() };
         let paths: Vec<_> = self.view.footprint(task.prefix()).paths.iter().collect();
-        self.entries_of_spec(task.service, spec, &task.addresses, &paths)
+        self.entries_of_spec(task.service, spec, &task.addresses, &[spec.pools()], &paths)
     }
 
     /// `own` are the addresses of the stacks, as far as they are known.
@@ -27,6 +27,7 @@ impl<'a> Survey<'a> {
         service: &Service,
         spec: &Spec,
         own: &[Option<String>],
+        sets: &[PoolSet],
         paths: &[&Path],
     ) -> Vec<Entries> {
         let mut entries = Vec::new();
@@ -40,7 +41,7 @@ impl<'a> Survey<'a> {
                 Some(index) if spec.floating_ip => {
                     addresses.extend(own.get(index).cloned().flatten())
                 }
-                Some(_) => machines = self.machines(&[&spec.placement], family, paths),
+                Some(_) => machines = self.machines(sets, family, paths),
             }
             let allows = Shape::allows(service, spec, family).into_iter();
             entries.extend(allows.map(|shape| (shape, &addresses | &machines)));
@@ -67,20 +68,21 @@ impl<'a> Survey<'a> {
         }
         let rules: Vec<_> = self.rules_for(&paths).collect();
         let spec = footprint.service.and_then(|it| Spec::parse(it, self.view.config).0.ok());
-        let placements: Vec<_> = paths.iter().map(|path| &path.placement).collect();
-        let is_empty = !placements.iter().any(|it| self.pools.has_members(it));
+        let mut sets: Vec<_> = paths.iter().map(|path| path.pools()).collect();
+        sets.dedup();
+        let is_empty = !sets.iter().any(|it| self.pools.has_members(it));
         let as_they_are = rules.iter().map(|rule| (rule.shape.clone(), self.machines_in(rule)));
         let Some(service) = footprint.service else { return as_they_are.collect() };
         // A restriction that is being lifted is not spread to more Nodes. Only the ports that are
         // about to go are shut there.
         if let Some(spec) = spec.as_ref().filter(|spec| lifts(spec, &paths)) {
             let mut entries: Vec<_> = as_they_are.collect();
-            if spec.placement.internal && (is_empty || !rules.is_empty()) {
+            if spec.internal && (is_empty || !rules.is_empty()) {
                 let named: BTreeSet<_> = entries.iter().flat_map(|(_, to)| to.clone()).collect();
                 let going = paths.iter().filter(|path| !keeps_port(service, spec, path));
                 let ports: Vec<_> = going.filter_map(|path| path.route.node_port()).collect();
                 for family in FAMILIES.into_iter().filter(|_| !ports.is_empty()) {
-                    let machines = &self.machines(&placements, family, &paths) - &named;
+                    let machines = &self.machines(&sets, family, &paths) - &named;
                     entries.push((Shape::deny(family, ports.iter().copied()), machines));
                 }
             }
@@ -91,11 +93,11 @@ impl<'a> Survey<'a> {
             && (is_empty || task.is_some_and(Task::follows))
             && let Some(spec) = spec.as_ref().filter(|spec| fits(service, spec, &paths))
         {
-            return self.entries_of_spec(service, spec, &[], &paths);
+            return self.entries_of_spec(service, spec, &[], &sets, &paths);
         }
         let mut entries = Vec::new();
         for family in FAMILIES {
-            let machines = self.machines(&placements, family, &paths);
+            let machines = self.machines(&sets, family, &paths);
             let shut = self.shut_off(family);
             let mut is_shut = !shut.is_disjoint(&machines);
             for rule in rules.iter().filter(|rule| rule.shape.family() == family) {
@@ -104,7 +106,7 @@ impl<'a> Survey<'a> {
                 is_shut |= !shut.is_disjoint(&rule.destinations);
             }
             // If no spec describes an internal Service as it is, it stays shut until its full sync.
-            let unknown = rules.is_empty() && is_empty && placements.iter().any(|it| it.internal);
+            let unknown = rules.is_empty() && is_empty && sets.iter().any(|it| it.placement.internal);
             if unknown || (is_shut && self.may_deny(footprint)) {
                 let ports = paths.iter().filter_map(|path| path.route.node_port());
                 entries.extend(self.guard(family, ports, &machines));
@@ -117,15 +119,15 @@ impl<'a> Survey<'a> {
     /// after it has left. While it is not known who is in the pool, those named for `paths` stay.
     fn machines(
         &self,
-        placements: &[&Placement],
+        sets: &[PoolSet],
         family: IpFamily,
         paths: &[&Path],
     ) -> BTreeSet<String> {
-        let all = placements.iter().flat_map(|it| self.pools.addresses(it));
+        let all = sets.iter().flat_map(|it| self.pools.addresses(it));
         let mut machines: BTreeSet<_> =
             all.filter(|ip| IpFamily::of(*ip) == family).map(|ip| ip.to_string()).collect();
         if self.pools.backends.is_empty()
-            || placements.iter().any(|it| self.pools.has_strangers(it))
+            || sets.iter().any(|it| self.pools.has_strangers(it))
         {
             let rules = self.rules_for(paths).filter(|rule| rule.shape.family() == family);
             machines.extend(rules.flat_map(|rule| self.machines_in(rule)));
@@ -182,18 +184,18 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Whether the spec still asks for the node ports and the load balancer of the paths.
+/// Whether the spec still asks for the node ports and the kind of load balancer of the paths.
 fn fits(service: &Service, spec: &Spec, paths: &[&Path]) -> bool {
     let is_asked = |path: &&Path| {
-        path.placement == spec.placement
+        path.placement.internal == spec.internal
             && service.ports.iter().any(|port| port.node_port == path.route.node_port())
     };
     !spec.floating_ip && paths.iter().all(is_asked)
 }
 
-/// Whether the spec stays on the load balancer of the paths, and restricts nothing there.
+/// Whether the spec stays on the kind of load balancer of the paths, and restricts nothing there.
 fn lifts(spec: &Spec, paths: &[&Path]) -> bool {
-    spec.access.is_empty() && paths.iter().all(|path| path.placement == spec.placement)
+    spec.access.is_empty() && paths.iter().all(|path| path.placement.internal == spec.internal)
 }
 
 /// Whether the spec still has the port or the node port of the path.

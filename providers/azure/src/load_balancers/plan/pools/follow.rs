@@ -1,27 +1,23 @@
 //! Keeps the members of the pools in line with the Nodes, and empties pools that are about to go.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Action, Change, Error, IpFamily, Members, Part, Warning};
+use cloud_api::{Error, IpFamily, Members, Warning};
 
 use super::holder::Holder;
 use super::moves::{Move, Mover, Moves};
-use super::{EXCLUSION_LABEL, MACHINES, Pool, Stranger, addresses, is_backend};
-use crate::load_balancers::call::Write;
-use crate::load_balancers::placement::Placement;
+use super::{MACHINES, Pool, Stranger, is_backend};
+use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::load_balancers::plan::Plan;
-use crate::load_balancers::plan::steps::{Changes, Steps};
+use crate::load_balancers::plan::steps::Steps;
 use crate::load_balancers::plan::task::Task;
+use crate::resource::Id;
 use crate::resource::id::{is_name, scale_set_of, segment};
-use crate::resource::load_balancer::{BackendAddress, LoadBalancer};
 use crate::resource::network::Nic;
 use crate::resource::vm::{ScaleSet, Vm};
-use crate::resource::{Id, Reference, Resource};
 
-/// How the members of one load balancer stand.
+/// How the members of one set of pools stand.
 #[derive(Default)]
 pub(in crate::load_balancers::plan) struct Status {
     /// There is work that its Services wait for.
@@ -30,6 +26,8 @@ pub(in crate::load_balancers::plan) struct Status {
     pub overdue: bool,
     /// A backend that could be in a pool is not, or not surely.
     pub incomplete: bool,
+    /// The addresses in a pool are not yet as they should be.
+    pub is_changing: bool,
     /// Some backend is surely in each pool that any could be in.
     pub reaches_a_backend: bool,
     pub error: Option<Error>,
@@ -37,18 +35,6 @@ pub(in crate::load_balancers::plan) struct Status {
     /// When to look again.
     pub due: Option<Duration>,
     pub members: Members,
-}
-
-/// A change of the addresses in a pool.
-#[derive(Default)]
-struct Edit<'a> {
-    /// With the names of their Nodes.
-    joining: BTreeMap<IpAddr, &'a str>,
-    leaving: Vec<IpAddr>,
-    /// These get the `adminState` `Down`.
-    disabled: Vec<IpAddr>,
-    /// These lose it.
-    enabled: Vec<IpAddr>,
 }
 
 impl Status {
@@ -59,28 +45,37 @@ impl Status {
 
 impl<'a> Plan<'a> {
     pub(in crate::load_balancers::plan) fn follow_nodes(&mut self, steps: &mut Steps) {
-        for placement in &self.view.placements {
-            let followers: Vec<_> =
-                self.tasks.iter().filter(|it| self.follows(it, placement)).collect();
-            let Some(task) = followers.iter().min_by_key(|task| task.since) else { continue };
-            let status = Status { reaches_a_backend: true, ..Status::default() };
-            let mut mover = Mover { view: self.view, task, steps, status, empties: false };
-            let pools: Vec<_> = self.pools.on(placement).filter(|pool| pool.is_settled).collect();
-            if placement.preconfigured {
-                if !self.pools.has_members(placement) {
-                    let message = "the backend pool is preconfigured, and has no member";
-                    mover.status.warnings.push(Warning::new("EmptyBackendPool", message));
-                }
-            } else if self.pools.backends.is_empty() {
-                // As in Go, a pool is never emptied: it may be the Nodes' way to the internet.
-            } else if self.view.config.pools_hold_addresses {
-                self.hold_addresses(&pools, &followers, &mut mover);
-            } else {
-                self.hold_machines(&pools, &followers, &mut mover);
-            }
-            mover.status.members = self.pools.standing(placement, &mover.status.warnings);
-            self.members.insert(placement.id.clone(), mover.status);
+        let mut followers = BTreeMap::<PoolSet, Vec<&Task>>::new();
+        let own = self.tasks.iter().flat_map(|it| self.followed(it).into_iter().map(move |set| (set, it)));
+        for (set, task) in own.chain(self.bequests()) {
+            followers.entry(set).or_default().push(task);
         }
+        for (set, followers) in &followers {
+            self.follow(set, followers, false, steps);
+        }
+        self.tend_neighbours(steps);
+    }
+
+    /// Keeps one set of pools in line. Guests do not wait for that.
+    pub(super) fn follow(&mut self, set: &PoolSet, followers: &[&Task], is_guest: bool, steps: &mut Steps) {
+        let Some(task) = followers.iter().min_by_key(|task| task.since) else { return };
+        let status = Status { reaches_a_backend: true, ..Status::default() };
+        let mut mover = Mover { view: self.view, task, steps, status, empties: false, is_guest };
+        let pools: Vec<_> = self.pools.of(set).filter(|pool| pool.is_settled).collect();
+        if set.is_preconfigured() {
+            if !self.pools.has_members(set) {
+                let message = "the backend pool is preconfigured, and has no member";
+                mover.status.warnings.push(Warning::new("EmptyBackendPool", message));
+            }
+        } else if self.pools.backends.is_empty() {
+            // As in Go, a pool is never emptied: it may be the Nodes' way to the internet.
+        } else if self.view.config.pools_hold_addresses {
+            self.hold_addresses(set, &pools, followers, &mut mover);
+        } else {
+            self.hold_machines(&pools, followers, &mut mover);
+        }
+        mover.status.members = self.pools.standing(set, &mover.status.warnings);
+        self.members.insert(set.clone(), mover.status);
     }
 
     /// Takes every holder out of the load balancer's pools, so that it can be deleted.
@@ -91,14 +86,14 @@ impl<'a> Plan<'a> {
         steps: &mut Steps,
     ) -> Result<bool, Error> {
         let mut mover =
-            Mover { view: self.view, task, steps, status: Status::default(), empties: true };
-        let pools: Vec<_> = self.pools.on(placement).collect();
+            Mover { view: self.view, task, steps, status: Status::default(), empties: true, is_guest: false };
+        let pools: Vec<_> = self.pools.of(&placement.shared_pools()).collect();
         let is_empty = self.detach(&pools, &mut mover);
         mover.status.error.map_or(Ok(is_empty), Err)
     }
 
     /// Whether no holder names the pools. A scale set's model may, even with no instance.
-    fn detach(&self, pools: &[&'a Pool<'a>], mover: &mut Mover) -> bool {
+    pub(super) fn detach(&self, pools: &[&'a Pool<'a>], mover: &mut Mover) -> bool {
         let (config, state) = (self.view.config, self.view.state);
         let nodes = self.view.cluster.nodes.iter();
         let nodes = nodes.filter_map(|node| node.provider_id.as_deref()?.strip_prefix("azure://"));
@@ -139,49 +134,6 @@ impl<'a> Plan<'a> {
         is_sure && (moves.is_empty() || left_to_azure)
     }
 
-    fn hold_addresses(&self, pools: &[&'a Pool<'a>], followers: &[&Task], mover: &mut Mover) {
-        // A pool holds machines or addresses, so a change of the type empties it first.
-        mover.empties = pools.iter().any(|pool| !pool.holders.is_empty());
-        let is_free = self.detach(pools, mover) || !mover.empties;
-        for pool in pools {
-            let of_family = |node| addresses(node).find(|ip| IpFamily::of(*ip) == pool.family);
-            let backends = self.pools.backends.iter();
-            let wanted: BTreeMap<_, _> =
-                backends.filter_map(|it| Some((of_family(it)?, *it))).collect();
-            let is_in = |ip: &IpAddr| pool.ips.get(ip) == Some(&true);
-            let reached = wanted.iter().any(|(ip, node)| is_in(ip) && self.may_join(pool, node));
-            mover.status.reaches_a_backend &= reached || wanted.is_empty();
-            mover.status.incomplete |= !wanted.keys().all(is_in);
-            let mut joining = wanted.clone();
-            joining.retain(|ip, _| !is_in(ip));
-            joining.retain(|_, node| self.may_join(pool, node));
-            if !wanted.values().all(|node| self.may_join(pool, node)) {
-                self.await_entries(mover);
-            }
-            let mut edit = Edit {
-                joining: joining.iter().map(|(ip, node)| (*ip, node.name.as_str())).collect(),
-                enabled: pool.down.keys().filter(|ip| wanted.contains_key(ip)).copied().collect(),
-                ..Edit::default()
-            };
-            let draining = self.view.cluster.nodes.iter().filter(|node| {
-                node.draining && pool.is_probed && !node.labels.contains_key(EXCLUSION_LABEL)
-            });
-            let draining: BTreeSet<_> = draining.filter_map(|node| of_family(node)).collect();
-            // The write that takes members out also puts the first backend in.
-            let unwanted = pool.ips.keys().filter(|ip| !wanted.contains_key(ip));
-            for ip in unwanted.filter(|_| reached || !joining.is_empty()) {
-                if !draining.contains(ip) {
-                    edit.leaving.push(*ip);
-                } else if pool.down.get(ip) != Some(&true) {
-                    edit.disabled.push(*ip);
-                }
-            }
-            if is_free {
-                self.write_addresses(pool, &edit, followers, mover);
-            }
-        }
-    }
-
     fn hold_machines(&self, pools: &[&'a Pool<'a>], followers: &[&Task], mover: &mut Mover) {
         let fleet = self.pools;
         if !fleet.located || mover.steps.is_asked(&MACHINES.into()) {
@@ -198,8 +150,7 @@ impl<'a> Plan<'a> {
         let mut moves = Moves::new();
         for &pool in pools {
             if !pool.ips.is_empty() {
-                let edit = Edit { leaving: pool.ips.keys().copied().collect(), ..Edit::default() };
-                self.write_addresses(pool, &edit, followers, mover);
+                self.clear_addresses(pool, followers, mover);
                 mover.status.incomplete = true;
                 continue;
             }
@@ -240,7 +191,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Notes that a backend cannot join until the NSG names it.
-    fn await_entries(&self, mover: &mut Mover) {
+    pub(super) fn await_entries(&self, mover: &mut Mover) {
         mover.status.incomplete = true;
         let Some((id, _)) = self.view.nsg() else { return };
         match self.view.state.check_write(id, mover.task.since) {
@@ -250,65 +201,5 @@ impl<'a> Plan<'a> {
                 mover.status.working = true;
             }
         }
-    }
-
-    /// A pool is written at its own ID, which is an operation on its load balancer.
-    fn write_addresses(&self, pool: &Pool, edit: &Edit, followers: &[&Task], mover: &mut Mover) {
-        let id = &pool.placement.id;
-        let Edit { joining, leaving, disabled, enabled } = edit;
-        if joining.is_empty() && [leaving, disabled, enabled].iter().all(|ips| ips.is_empty()) {
-            return;
-        }
-        let old = self.view.balancer(pool.placement);
-        let Some(old) = old.filter(|_| mover.steps.is_writable::<LoadBalancer>(id, followers))
-        else {
-            return;
-        };
-        let mut new = pool.resource.clone();
-        let entries = new.addresses.get_or_insert_default();
-        entries.retain(|it| it.ip_address.parse().is_ok_and(|ip| !leaving.contains(&ip)));
-        for entry in entries.iter_mut() {
-            let is_among =
-                |ips: &[IpAddr]| entry.ip_address.parse().is_ok_and(|ip| ips.contains(&ip));
-            if is_among(disabled) {
-                entry.admin_state = "Down".into();
-            } else if is_among(enabled) {
-                entry.admin_state = "None".into();
-            }
-        }
-        for (ip, &name) in joining {
-            let address =
-                BackendAddress { ip_address: ip.to_string(), ..BackendAddress::default() };
-            entries.push(Resource::new(name.into(), address));
-        }
-        // Azure takes the network on the pool or on its entries, never on both.
-        entries.iter_mut().for_each(|entry| entry.virtual_network = None);
-        let network = pool.resource.virtual_network.clone().or(self
-            .view
-            .config
-            .vnet_id
-            .as_ref()
-            .map(Reference::to));
-        new.virtual_network = network.filter(|_| !entries.is_empty());
-        new.ip_configurations.clear();
-
-        let list = |ips: Vec<String>| ips.join(",");
-        let change = Change::new(Action::Update, "backend pool", new.name.clone())
-            .part(Part::Members)
-            .field("added", "", list(joining.keys().map(ToString::to_string).collect()))
-            .field("removed", "", list(leaving.iter().map(ToString::to_string).collect()))
-            .field("adminState Down", "", list(disabled.iter().map(ToString::to_string).collect()))
-            .field("adminState None", "", list(enabled.iter().map(ToString::to_string).collect()));
-        let mut changes: Changes =
-            followers.iter().map(|it| (it.uid().clone(), Vec::new())).collect();
-        changes.insert(mover.task.uid().clone(), vec![change]);
-        let mut balancer = old.clone();
-        balancer.pools.put(new.clone());
-        let write = Write {
-            path: pool.id.clone(),
-            body: Some(Arc::new(new)),
-            ..Write::put(id, Some(old), balancer)
-        };
-        mover.steps.write_at(mover.steps.pass.now, write, changes);
     }
 }

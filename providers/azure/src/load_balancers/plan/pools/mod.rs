@@ -3,9 +3,13 @@
 //! A pool holds either addresses, which are written on the pool, or machines, which name the pool
 //! on their own NIC or scale set instance. That resource is called the holder here.
 
+mod assignment;
+mod belonging;
+mod by_address;
 mod follow;
 mod holder;
 mod moves;
+mod neighbours;
 mod standing;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,22 +17,23 @@ use std::net::IpAddr;
 
 use cloud_api::{Error, IpFamily, Node};
 
+use self::assignment::{Assignment, uniform_set};
 pub(super) use self::follow::Status;
 use self::holder::Holder;
-use super::names;
 use super::steps::Steps;
 use super::task::Task;
 use super::view::View;
+use super::{names, order};
 use crate::config::Config;
 use crate::load_balancers::call::Call;
 use crate::load_balancers::observe::is_same_machine;
-use crate::load_balancers::placement::Placement;
+use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::machines::{GROUP_LABEL, MANAGED_LABEL, is_opted_out, is_unmanaged};
 use crate::resource::id::scale_set_of;
 use crate::resource::load_balancer::{BackendPool, LoadBalancer};
 use crate::resource::network::Nic;
 use crate::resource::vm::Vm;
-use crate::resource::{Id, Model, Resource};
+use crate::resource::{Id, Model, Name, Resource};
 
 const CONTROL_PLANE_LABELS: [&str; 2] =
     ["node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master"];
@@ -50,6 +55,7 @@ const MACHINES: &str = "machines";
 pub(super) struct Pool<'a> {
     pub id: Id,
     pub placement: &'a Placement,
+    pub set: PoolSet,
     family: IpFamily,
     resource: &'a Resource<BackendPool>,
     /// Whether it exists on both sides of a write.
@@ -70,8 +76,13 @@ pub(super) struct Pool<'a> {
 
 pub(super) struct Pools<'a> {
     view: &'a View<'a>,
+    /// Those of the whole cluster.
     pub backends: Vec<&'a Node>,
-    all: Vec<Pool<'a>>,
+    /// The load balancers whose last frontends are about to go.
+    pub emptied: BTreeSet<Id>,
+    /// `None` if there is one load balancer.
+    assignment: Option<Assignment<'a>>,
+    all: BTreeMap<PoolSet, Vec<Pool<'a>>>,
     /// The Nodes by their holders.
     nodes: BTreeMap<&'a Id, &'a Node>,
     /// Whether the machine of every Node has been looked for.
@@ -112,7 +123,10 @@ pub(super) fn addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
 
 /// Starts to locate the Nodes' machines beside a Service's first reads. Nobody waits for it yet.
 pub(super) fn read_ahead(view: &View, task: &Task, steps: &mut Steps) {
-    if view.config.pools_hold_addresses || task.leaves() || steps.is_asked(&MACHINES.into()) {
+    // With several load balancers, a Node's machine tells its VM set.
+    let needs_sets = view.config.has_several_balancers();
+    let needs_holders = !view.config.pools_hold_addresses && !task.leaves();
+    if !(needs_sets || needs_holders) || !steps.is_first_to_locate() {
         return;
     }
     let is_known = |node: &Node| {
@@ -120,7 +134,9 @@ pub(super) fn read_ahead(view: &View, task: &Task, steps: &mut Steps) {
             is_same_machine(old, node) && (matches!(answer, Ok(Some(_))) || *at >= steps.oldest)
         })
     };
-    let nodes: Vec<_> = view.cluster.nodes.iter().filter(|it| !is_known(it)).cloned().collect();
+    let is_needed = |node: &Node| needs_holders || uniform_set(node).is_none();
+    let nodes = view.cluster.nodes.iter().filter(|it| is_needed(it) && !is_known(it));
+    let nodes: Vec<_> = nodes.cloned().collect();
     if !nodes.is_empty() {
         steps.ask(&MACHINES.into(), Call::Locate(nodes), task.uid(), steps.pass.now, true);
     }
@@ -129,10 +145,14 @@ pub(super) fn read_ahead(view: &View, task: &Task, steps: &mut Steps) {
 impl<'a> Pools<'a> {
     pub(super) fn new(view: &'a View<'a>, tasks: &[Task]) -> Self {
         let nodes = view.cluster.nodes.iter().map(|node| &**node);
+        let emptied = order::emptied(view, tasks);
+        let several = view.config.has_several_balancers() && !tasks.is_empty();
         let mut pools = Self {
             view,
             backends: nodes.clone().filter(|node| is_backend(view.config, node)).collect(),
-            all: Vec::new(),
+            assignment: several.then(|| Assignment::new(view, tasks, &emptied)),
+            emptied,
+            all: BTreeMap::new(),
             nodes: BTreeMap::new(),
             located: true,
             error: None,
@@ -150,44 +170,77 @@ impl<'a> Pools<'a> {
         let newest = tasks.iter().map(|task| task.since).max();
         for placement in &view.placements {
             for family in [IpFamily::V4, IpFamily::V6] {
-                let Some(mut pool) = Pool::new(view, placement, family) else { continue };
+                let name = names::pool(&view.config.cluster, family);
+                let set = placement.shared_pools();
+                let Some(mut pool) = Pool::new(view, placement, set, family, &name) else { continue };
                 // The load balancer lists the holders, but one that was read or written later knows best.
                 if let Some(time) = view.state.read_at(&placement.id).min(newest) {
                     pool.correct::<Nic>(view, time);
                     pool.correct::<Vm>(view, time);
                 }
-                pools.all.push(pool);
+                pools.all.entry(pool.set.clone()).or_default().push(pool);
             }
+        }
+        if several {
+            pools.add_local(tasks);
         }
         pools
     }
 
-    fn on(&self, placement: &Placement) -> impl Iterator<Item = &Pool<'a>> {
-        self.all.iter().filter(move |pool| pool.placement == placement)
+    /// Adds the pools of the `Local` Services that are due, or whose members the NSG has to name.
+    fn add_local(&mut self, tasks: &[Task]) {
+        let view = self.view;
+        let own = tasks.iter().flat_map(|it| it.paths.iter().chain(&view.footprint(it.prefix()).paths));
+        let named = view.footprints.values().flat_map(|footprint| &footprint.paths);
+        let paths = own.chain(named.filter(|path| path.route.node_port().is_some()));
+        let used = paths.filter(|path| path.local.is_some()).map(|path| path.pools());
+        let wanted = tasks.iter().filter_map(Task::spec).map(|spec| spec.pools());
+        for set in used.chain(wanted).collect::<BTreeSet<_>>() {
+            let service = set.local.as_ref().and_then(|uid| view.cluster.services.get(uid));
+            let placement = view.placements.iter().find(|it| **it == set.placement);
+            let Some((service, placement)) = service.zip(placement) else { continue };
+            let pool = |family| {
+                Pool::new(view, placement, set.clone(), family, &names::local_pool(service, family))
+            };
+            let pools = [IpFamily::V4, IpFamily::V6].into_iter().filter_map(pool);
+            // A pool of the other family that bears this name may be another Service's.
+            let is_used = |pool: &Pool| service.ip_families.contains(&pool.family);
+            self.all.insert(set.clone(), pools.filter(is_used).collect());
+        }
     }
 
-    pub(super) fn has_members(&self, placement: &Placement) -> bool {
-        self.on(placement).any(|pool| !pool.holders.is_empty() || !pool.ips.is_empty())
+    fn of(&self, set: &PoolSet) -> std::slice::Iter<'_, Pool<'a>> {
+        self.all.get(set).map(Vec::as_slice).unwrap_or_default().iter()
+    }
+
+    /// Whether the family's pool exists on both sides of any write.
+    pub(super) fn is_settled(&self, set: &PoolSet, family: IpFamily) -> bool {
+        self.of(set).any(|pool| pool.family == family && pool.is_settled)
+    }
+
+    pub(super) fn has_members(&self, set: &PoolSet) -> bool {
+        self.of(set).any(|pool| !pool.holders.is_empty() || !pool.ips.is_empty())
     }
 
     /// Whether a write is taking a backend out, as when the load balancer was about to be deleted.
-    pub(super) fn is_losing_a_backend(&self, placement: &Placement) -> bool {
-        let leaving = self.on(placement).flat_map(|pool| &pool.leaving);
+    pub(super) fn is_losing_a_backend(&self, set: &PoolSet) -> bool {
+        let leaving = self.of(set).flat_map(|pool| &pool.leaving);
         leaving.filter_map(|id| self.nodes.get(id)).any(|node| is_backend(self.view.config, node))
     }
 
     /// The addresses of the backends, and of all other members that are known. A draining Node
     /// that has left needs no NSG entry: an NSG does not interrupt open connections.
-    pub(super) fn addresses(&self, placement: &Placement) -> BTreeSet<IpAddr> {
-        let members = self.on(placement).flat_map(|pool| pool.holders.keys());
-        let nodes = members.filter_map(|id| self.nodes.get(id)).chain(&self.backends);
-        let listed = self.on(placement).flat_map(|pool| pool.ips.keys().copied());
+    pub(super) fn addresses(&self, set: &PoolSet) -> BTreeSet<IpAddr> {
+        let members = self.of(set).flat_map(|pool| pool.holders.keys());
+        let backends = self.backends_of(set);
+        let nodes = members.filter_map(|id| self.nodes.get(id)).chain(&backends);
+        let listed = self.of(set).flat_map(|pool| pool.ips.keys().copied());
         nodes.flat_map(|node| addresses(node)).chain(listed).collect()
     }
 
     /// Whether a member whose address is not known may be a Node, or has yet to leave.
-    pub(super) fn has_strangers(&self, placement: &Placement) -> bool {
-        self.on(placement).any(|pool| {
+    pub(super) fn has_strangers(&self, set: &PoolSet) -> bool {
+        self.of(set).any(|pool| {
             pool.holders.keys().filter(|id| !self.nodes.contains_key(id)).any(|id| {
                 !self.located
                     || self.error.is_some()
@@ -236,12 +289,11 @@ impl<'a> Pools<'a> {
 }
 
 impl<'a> Pool<'a> {
-    fn new(view: &View<'a>, placement: &'a Placement, family: IpFamily) -> Option<Self> {
-        let name = names::pool(&view.config.cluster, family);
-        let id = placement.pool(&name);
+    fn new(view: &View<'a>, placement: &'a Placement, set: PoolSet, family: IpFamily, name: &Name) -> Option<Self> {
+        let id = placement.pool(name);
         let balancer = view.state.any::<LoadBalancer>(&placement.id)?;
         let versions = view.state.versions::<LoadBalancer>(&placement.id).into_iter();
-        let versions: Vec<_> = versions.map(|it| it?.pools.get(&name)).collect();
+        let versions: Vec<_> = versions.map(|it| it?.pools.get(name)).collect();
         let resource = versions.iter().flatten().next()?;
         let lists: Vec<BTreeSet<_>> =
             versions.iter().flatten().map(|it| it.ips().collect()).collect();
@@ -250,6 +302,7 @@ impl<'a> Pool<'a> {
         let is_foreign = |name| !names::is_of_a_service(name);
         Some(Self {
             placement,
+            set,
             family,
             resource,
             is_settled: versions.iter().all(Option::is_some),

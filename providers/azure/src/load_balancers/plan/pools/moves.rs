@@ -52,6 +52,8 @@ pub(super) struct Mover<'a, 'b> {
     pub status: Status,
     /// Inactive instances have to leave too, since the pool is about to go.
     pub empties: bool,
+    /// The pools are not the Service's own, so it does not wait for them.
+    pub is_guest: bool,
 }
 
 impl Mover<'_, '_> {

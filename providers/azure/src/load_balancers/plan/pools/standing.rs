@@ -1,27 +1,33 @@
-//! How the members of one load balancer stand: whether it has any, and which draining Nodes remain.
+//! How the members of one set of pools stand: whether it has any, and which draining Nodes remain.
 
 use cloud_api::{Attached, Members, Node, Warning};
 
 use super::{EXCLUSION_LABEL, Pool, Pools, addresses, is_backend};
-use crate::load_balancers::placement::Placement;
+use crate::load_balancers::placement::PoolSet;
 
 impl Pools<'_> {
     /// `warnings` are those about Nodes that could not join.
-    pub(super) fn standing(&self, placement: &Placement, warnings: &[Warning]) -> Members {
+    pub(super) fn standing(&self, set: &PoolSet, warnings: &[Warning]) -> Members {
         let mut members = Members::default();
+        let backends = self.backends_of(set);
+        // A shared pool keeps its last Node, and so does any pool while the cluster has no backend.
+        let is_last = self.backends.is_empty() || (backends.is_empty() && set.local.is_none());
         for node in self.view.cluster.nodes.iter().filter(|node| node.draining) {
-            let mut pools = self.on(placement).filter(|pool| self.may_reach(pool, node));
+            let mut pools = self.of(set).filter(|pool| self.may_reach(pool, node));
             if let Some(pool) = pools.next() {
-                members.attached.insert(node.name.clone(), self.attachment(pool, node));
+                members.attached.insert(node.name.clone(), self.attachment(pool, node, is_last));
             }
         }
-        if !self.on(placement).any(|pool| self.has_a_backend(pool)) {
+        // The condition about the backends tells of a `Local` Service that has no Pod to reach.
+        let awaits_pods = set.local.is_some() && self.lacks_nodes(set);
+        if !awaits_pods && !self.of(set).any(|pool| self.has_a_backend(pool, &backends)) {
             members.missing = Some(match warnings.first() {
                 Some(warning) => warning.message.clone(),
                 None if self.backends.is_empty() => {
                     "no Node can be a backend. Add one that is not excluded from load balancers"
                         .into()
                 }
+                None if self.lacks_nodes(set) => self.why_no_nodes(&set.placement),
                 None => {
                     "no Node has joined the backend pool. Check that the VMs are running".into()
                 }
@@ -30,13 +36,13 @@ impl Pools<'_> {
         members
     }
 
-    fn has_a_backend(&self, pool: &Pool) -> bool {
+    fn has_a_backend(&self, pool: &Pool, backends: &[&Node]) -> bool {
         // Such a pool keeps the members that it has.
-        if pool.placement.preconfigured || self.backends.is_empty() {
+        if pool.set.is_preconfigured() || self.backends.is_empty() {
             return !pool.holders.is_empty() || !pool.ips.is_empty();
         }
         let mut nodes = pool.holders.keys().map(|id| self.nodes.get(id));
-        let mut ips = self.backends.iter().flat_map(|node| addresses(node));
+        let mut ips = backends.iter().flat_map(|node| addresses(node));
         // A member may be any Node until all their machines have been found.
         let is_sure = self.located && self.error.is_none();
         nodes.any(|node| node.map_or(!is_sure, |node| is_backend(self.view.config, node)))
@@ -58,10 +64,10 @@ impl Pools<'_> {
         }
     }
 
-    fn attachment(&self, pool: &Pool, node: &Node) -> Attached {
+    fn attachment(&self, pool: &Pool, node: &Node, is_last: bool) -> Attached {
         let name = pool.id.last();
         let holds_machines = !self.view.config.pools_hold_addresses;
-        if pool.placement.preconfigured {
+        if pool.set.is_preconfigured() {
             Attached::Pinned(format!(
                 "the backend pool {name} is preconfigured. Take it out by hand"
             ))
@@ -70,7 +76,7 @@ impl Pools<'_> {
                 "an outbound rule or somebody else's rule uses the backend pool {name} too. The \
                  label {EXCLUSION_LABEL} takes it out all the same"
             ))
-        } else if self.backends.is_empty() {
+        } else if is_last {
             Attached::Pinned(format!("the backend pool {name} is never emptied. Add a Node"))
         } else {
             Attached::Member

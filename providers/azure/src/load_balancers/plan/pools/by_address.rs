@@ -1,0 +1,182 @@
+//! Keeps pools that hold addresses in line with their Nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use cloud_api::{Action, Change, IpFamily, Part};
+
+use super::moves::Mover;
+use super::{EXCLUSION_LABEL, MACHINES, Pool, addresses};
+use crate::load_balancers::call::Write;
+use crate::load_balancers::placement::PoolSet;
+use crate::load_balancers::plan::Plan;
+use crate::load_balancers::plan::steps::Changes;
+use crate::load_balancers::plan::task::Task;
+use crate::resource::load_balancer::{BackendAddress, LoadBalancer};
+use crate::resource::{Id, Reference, Resource};
+
+/// A change of the addresses in a pool.
+#[derive(Default)]
+struct Edit<'a> {
+    /// With the names of their Nodes.
+    joining: BTreeMap<IpAddr, &'a str>,
+    leaving: Vec<IpAddr>,
+    /// These get the `adminState` `Down`.
+    disabled: Vec<IpAddr>,
+    /// These lose it.
+    enabled: Vec<IpAddr>,
+}
+
+impl<'a> Plan<'a> {
+    pub(super) fn hold_addresses(&self, set: &PoolSet, pools: &[&'a Pool<'a>], followers: &[&Task], mover: &mut Mover) {
+        let is_shared = set.local.is_none();
+        if is_shared {
+            self.await_assignment(mover);
+        }
+        // A pool holds machines or addresses, so a change of the type empties it first.
+        mover.empties = pools.iter().any(|pool| !pool.holders.is_empty());
+        let is_free = !is_shared || mover.is_guest || self.detach(pools, mover) || !mover.empties;
+        let backends = self.pools.backends_of(set);
+        let mut draining = self.pools.nodes_of(set);
+        draining.retain(|node| node.draining && !node.labels.contains_key(EXCLUSION_LABEL));
+        for pool in pools {
+            let of_family = |node| addresses(node).find(|ip| IpFamily::of(*ip) == pool.family);
+            let wanted: BTreeMap<_, _> =
+                backends.iter().filter_map(|it| Some((of_family(it)?, *it))).collect();
+            let is_in = |ip: &IpAddr| pool.ips.get(ip) == Some(&true);
+            let reached = wanted.iter().any(|(ip, node)| is_in(ip) && self.may_join(pool, node));
+            mover.status.reaches_a_backend &= reached || wanted.is_empty();
+            mover.status.incomplete |= !wanted.keys().all(is_in);
+            let mut joining = wanted.clone();
+            joining.retain(|ip, _| !is_in(ip));
+            joining.retain(|_, node| self.may_join(pool, node));
+            if !wanted.values().all(|node| self.may_join(pool, node)) {
+                self.await_entries(mover);
+            }
+            let mut edit = Edit {
+                joining: joining.iter().map(|(ip, node)| (*ip, node.name.as_str())).collect(),
+                enabled: pool.down.keys().filter(|ip| wanted.contains_key(ip)).copied().collect(),
+                ..Edit::default()
+            };
+            let draining: BTreeSet<_> = draining.iter().filter_map(|it| of_family(it)).collect();
+            // The write that takes members out also puts the first backend in. If all backends
+            // belong elsewhere, only a draining Node that is the last of a shared pool stays.
+            let may_go = |ip: &&IpAddr| {
+                let is_last = is_shared && draining.contains(ip);
+                reached || !joining.is_empty() || (backends.is_empty() && !is_last)
+            };
+            for ip in pool.ips.keys().filter(|ip| !wanted.contains_key(ip)).filter(may_go) {
+                if !pool.is_probed || !draining.contains(ip) {
+                    edit.leaving.push(*ip);
+                } else if pool.down.get(ip) != Some(&true) {
+                    edit.disabled.push(*ip);
+                }
+            }
+            if is_free {
+                self.write_addresses(pool, &edit, followers, mover);
+            }
+        }
+    }
+
+    /// Notes that it is not known yet which load balancer some Node belongs to.
+    fn await_assignment(&self, mover: &mut Mover) {
+        match self.pools.is_assigned() {
+            Ok(true) => return,
+            Ok(false) => drop(mover.await_call(MACHINES)),
+            Err(error) => mover.fail(error),
+        }
+        mover.status.incomplete = true;
+    }
+
+    /// Takes every address out, so that the pool can hold machines.
+    pub(super) fn clear_addresses(&self, pool: &Pool, followers: &[&Task], mover: &mut Mover) {
+        let edit = Edit { leaving: pool.ips.keys().copied().collect(), ..Edit::default() };
+        self.write_addresses(pool, &edit, followers, mover);
+    }
+
+    /// Like [`Steps::is_writable`](crate::load_balancers::plan::steps::Steps::is_writable), for a
+    /// Service that must not wait for this load balancer.
+    fn is_writable_for_guest(&self, id: &Id, mover: &mut Mover) -> bool {
+        let state = self.view.state;
+        if let Err(error) = state.check_write(id, mover.task.since) {
+            mover.fail(error);
+            return false;
+        }
+        if state.is_spent(id) {
+            mover.steps.get::<LoadBalancer>(id, mover.task, true);
+        }
+        !state.is_spent(id) && !state.is_busy(id)
+    }
+
+    /// A pool is written at its own ID, which is an operation on its load balancer.
+    fn write_addresses(&self, pool: &Pool, edit: &Edit, followers: &[&Task], mover: &mut Mover) {
+        let id = &pool.placement.id;
+        let Edit { joining, leaving, disabled, enabled } = edit;
+        if joining.is_empty() && [leaving, disabled, enabled].iter().all(|ips| ips.is_empty()) {
+            return;
+        }
+        mover.status.is_changing = true;
+        let Some(old) = self.view.balancer(pool.placement) else { return };
+        let is_writable = if mover.is_guest {
+            self.is_writable_for_guest(id, mover)
+        } else {
+            mover.steps.is_writable::<LoadBalancer>(id, followers)
+        };
+        if !is_writable {
+            return;
+        }
+        let mut new = pool.resource.clone();
+        let entries = new.addresses.get_or_insert_default();
+        entries.retain(|it| it.ip_address.parse().is_ok_and(|ip| !leaving.contains(&ip)));
+        for entry in entries.iter_mut() {
+            let is_among =
+                |ips: &[IpAddr]| entry.ip_address.parse().is_ok_and(|ip| ips.contains(&ip));
+            if is_among(disabled) {
+                entry.admin_state = "Down".into();
+            } else if is_among(enabled) {
+                entry.admin_state = "None".into();
+            }
+        }
+        for (ip, &name) in joining {
+            let address =
+                BackendAddress { ip_address: ip.to_string(), ..BackendAddress::default() };
+            entries.push(Resource::new(name.into(), address));
+        }
+        // Azure takes the network on the pool or on its entries, never on both.
+        entries.iter_mut().for_each(|entry| entry.virtual_network = None);
+        let network = pool.resource.virtual_network.clone().or(self
+            .view
+            .config
+            .vnet_id
+            .as_ref()
+            .map(Reference::to));
+        new.virtual_network = network.filter(|_| !entries.is_empty());
+        new.ip_configurations.clear();
+
+        let list = |ips: Vec<String>| ips.join(",");
+        let change = Change::new(Action::Update, "backend pool", new.name.clone())
+            .part(Part::Members)
+            .field("added", "", list(joining.keys().map(ToString::to_string).collect()))
+            .field("removed", "", list(leaving.iter().map(ToString::to_string).collect()))
+            .field("adminState Down", "", list(disabled.iter().map(ToString::to_string).collect()))
+            .field("adminState None", "", list(enabled.iter().map(ToString::to_string).collect()));
+        let mut changes: Changes =
+            followers.iter().map(|it| (it.uid().clone(), Vec::new())).collect();
+        changes.insert(mover.task.uid().clone(), vec![change]);
+        let mut balancer = old.clone();
+        balancer.pools.put(new.clone());
+        let write = Write {
+            path: pool.id.clone(),
+            body: Some(Arc::new(new)),
+            ..Write::put(id, Some(old), balancer)
+        };
+        if mover.is_guest {
+            mover.steps.write_last(mover.task, write.background(), changes);
+        } else if pool.set.local.is_some() {
+            mover.steps.write_last(mover.task, write, changes);
+        } else {
+            mover.steps.write_at(mover.steps.pass.now, write, changes);
+        }
+    }
+}
