@@ -79,6 +79,18 @@ impl<'a> Annotations<'a> {
         self.text(setting).map(|text| parse(text).ok_or_else(|| setting.refuse(text))).transpose()
     }
 
+    /// The names and values of the annotations that are nearly called `name`: in another case,
+    /// under another prefix, or with up to two wrong letters.
+    pub fn misspellings_of(&self, name: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
+        let stem = |name: &str| name.rsplit('/').next().unwrap_or(name).to_lowercase();
+        let wanted = stem(name);
+        let is_near = move |other: String| {
+            other.len().abs_diff(wanted.len()) <= 2 && strsim::osa_distance(&other, &wanted) <= 2
+        };
+        let all = self.0.iter().map(|(other, value)| (other.as_str(), value.as_str()));
+        all.filter(move |(other, _)| *other != name && is_near(stem(other)))
+    }
+
     /// A warning, with the nearest known name, for each annotation that `is_ours` claims and
     /// `table` lacks.
     pub fn unknown(&self, table: &[Setting], is_ours: impl Fn(&str) -> bool) -> Vec<Warning> {

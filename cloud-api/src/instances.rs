@@ -44,6 +44,9 @@ pub enum Purpose {
     Addresses,
     /// Only existence and [`Instance::shut_down`] are needed.
     Liveness,
+    /// Only [`Instance::running`] is needed. It lets Pods back on a Node, so it must not come from
+    /// a read that may be older than the instance's last shutdown.
+    Recovery,
 }
 
 /// The answer about one Node. Exhaustive on purpose: a caller must not guess about a new case.
@@ -87,6 +90,9 @@ pub struct Instance {
     pub labels: Labels,
     /// Whether it is stopped.
     pub shut_down: bool,
+    /// Whether it is known to run. One that is starting or being changed may be neither this nor
+    /// shut down.
+    pub running: bool,
 }
 
 impl Instance {

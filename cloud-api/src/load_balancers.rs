@@ -42,6 +42,12 @@ pub trait LoadBalancers: Send + Sync {
         Duration::ZERO
     }
 
+    /// Whether the caller has to fill in [`Service::namespace_labels`]. A change of them is then an
+    /// edit of the Service.
+    fn needs_namespace_labels(&self) -> bool {
+        false
+    }
+
     /// The keys of the Node labels on which the Service's members depend. `None` means any label.
     fn node_labels(&self, _service: &Service) -> Option<Vec<String>> {
         None

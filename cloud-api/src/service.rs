@@ -186,6 +186,9 @@ pub struct Service {
     pub annotations: BTreeMap<String, String>,
     /// Its labels.
     pub labels: Labels,
+    /// The labels of its Namespace, if the provider
+    /// [needs them](crate::LoadBalancers::needs_namespace_labels) and they are known.
+    pub namespace_labels: Option<Labels>,
     /// `spec.selector`.
     pub selector: Labels,
     /// `spec.loadBalancerClass`. A provider sees only that of its
@@ -218,6 +221,7 @@ impl Service {
             paused: false,
             annotations: BTreeMap::new(),
             labels: Labels::default(),
+            namespace_labels: None,
             selector: Labels::default(),
             class: None,
             ports: Vec::new(),

@@ -30,6 +30,8 @@ pub(crate) struct Options {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Running,
+    /// Its instance was shut down and runs again, and it is not Ready yet.
+    Restarted,
     ShutDown,
     Gone,
 }
@@ -69,6 +71,7 @@ impl Judge {
             || finds_any(&answers)
             || finds_any(&self.look_up(few.to_vec()).await)
             || finds_any(&self.look_up(rest.to_vec()).await);
+        let restarted = self.restarted(&answers).await;
         let judged = answers.into_iter().filter_map(|(view, answer)| {
             let verdict = match answer {
                 _ if is_doomed(&view, &answer) && trusted => Ok(Verdict::Gone),
@@ -83,13 +86,24 @@ impl Judge {
             };
             Some((view, verdict))
         });
-        let mut verdicts: Vec<_> =
-            judged.chain(ready.into_iter().map(|view| (view, Ok(Verdict::Running)))).collect();
+        let running = ready.into_iter().map(|view| (view, Ok(Verdict::Running)));
+        let restarted = restarted.into_iter().map(|view| (view, Ok(Verdict::Restarted)));
+        let mut verdicts: Vec<_> = judged.chain(running).chain(restarted).collect();
         verdicts.retain(|(view, verdict)| match verdict {
             Ok(Verdict::Gone) | Err(_) => true,
             Ok(verdict) => self.new_taints(view, *verdict).is_some(),
         });
         verdicts
+    }
+
+    /// The Nodes that we have tainted, and whose instances run again. They may never get Ready
+    /// with the taints, since `out-of-service` keeps the Pods of the network plugin away.
+    async fn restarted(&self, answers: &Answers) -> Vec<Arc<NodeView>> {
+        let runs = |answer: &Result<Lookup<Instance>>| matches!(answer, Ok(Lookup::Found(instance)) if instance.running);
+        let seem = answers.iter().filter(|(view, answer)| view.has_taint(SHUTDOWN) && runs(answer));
+        let seem = seem.map(|(view, _)| view.clone()).collect();
+        let confirmed = node::look_up(&*self.instances, seem, Purpose::Recovery).await;
+        confirmed.into_iter().filter(|(_, answer)| runs(answer)).map(|(view, _)| view).collect()
     }
 
     async fn look_up(&self, views: Vec<Arc<NodeView>>) -> Answers {
@@ -98,7 +112,8 @@ impl Judge {
 
     /// The taints that the Node should have, if it has others and the verdict still holds.
     fn new_taints(&self, view: &NodeView, verdict: Verdict) -> Option<Vec<Taint>> {
-        let (mut taints, running) = (view.taints.clone(), verdict == Verdict::Running);
+        let mut taints = view.taints.clone();
+        let running = verdict != Verdict::ShutDown;
         for &(key, effect) in &self.taints {
             if running {
                 taints.retain(|taint| taint.key != key);
@@ -106,7 +121,7 @@ impl Judge {
                 taints.push(Taint { key: key.into(), effect: effect.into(), ..Taint::default() });
             }
         }
-        (view.ready == running && taints != view.taints).then_some(taints)
+        (view.ready == (verdict == Verdict::Running) && taints != view.taints).then_some(taints)
     }
 
     /// The write that follows from a verdict, for people.
@@ -138,7 +153,7 @@ pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options
                 Ok(Verdict::Gone) => delete(&context, &writer, &view).await,
                 Ok(verdict) => {
                     let state =
-                        if verdict == Verdict::Running { "running again" } else { "shut down" };
+                        if verdict == Verdict::ShutDown { "shut down" } else { "running again" };
                     tracing::info!("Node {} is {state}", view.name());
                     let plan = |newest: &NodeView| {
                         Some(json!({"spec": {"taints": judge.new_taints(newest, verdict)?}}))

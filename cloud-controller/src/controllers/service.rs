@@ -17,7 +17,7 @@ use super::Context;
 use crate::failures::Failures;
 use crate::kubernetes::{
     Cache, Delta, EndpointCache, Events, NodeView, NodeWriter, ServiceView, ServiceWriter, Subject,
-    with_holds,
+    with_holds, with_namespace_labels,
 };
 
 pub(crate) struct Options {
@@ -52,6 +52,8 @@ pub(crate) async fn run(context: Context, options: Options) {
     let other = options.balancers.other_controller();
     let (services, changes) = options.services.list_and_subscribe();
     let changes = UnboundedReceiverStream::new(changes).boxed();
+    let (services, changes) =
+        with_namespace_labels(options.client.clone(), &*options.balancers, services, changes).await;
     let (services, service_changes) =
         with_holds(options.client.clone(), other, services, changes).await;
     let (present, node_changes) = nodes.list_and_subscribe();

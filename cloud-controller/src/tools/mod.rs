@@ -26,7 +26,8 @@ use kube::Api;
 use crate::cli::ManagerFlags;
 use crate::cloud_config::{self, Source};
 use crate::kubernetes::{
-    Cache, Connector, EndpointCache, NodeView, ServiceView, explain, watch_services,
+    Cache, Connector, EndpointCache, NamespaceLabels, NodeView, ServiceView, explain,
+    watch_services,
 };
 use crate::manager::Options;
 use crate::metrics::Registry;
@@ -44,6 +45,7 @@ pub(crate) struct Reader<'a> {
     nodes: Cache<NodeView>,
     services: Arc<Cache<ServiceView>>,
     endpoints: EndpointCache,
+    namespaces: NamespaceLabels,
 }
 
 impl<'a> Reader<'a> {
@@ -82,8 +84,20 @@ impl<'a> Reader<'a> {
         let (nodes, services, endpoints) = tokio::time::timeout(LIST_DEADLINE, caches)
             .await
             .context("listing Nodes and Services")?;
+        let namespaces =
+            NamespaceLabels::list(client.clone(), provider.load_balancers().as_deref()).await;
         let reviews = connector.client();
-        Ok(Self { flags, options, provider, reviews, client, nodes, services, endpoints })
+        Ok(Self {
+            flags,
+            options,
+            provider,
+            reviews,
+            client,
+            nodes,
+            services,
+            endpoints,
+            namespaces,
+        })
     }
 
     fn other_controller(&self) -> Option<OtherController> {
@@ -99,8 +113,8 @@ impl<'a> Reader<'a> {
 
     /// The marked Nodes stay or go as they would under a controller that has just started.
     fn cluster(&self) -> Cluster {
-        let services = self.services.list();
-        let mut cluster = Cluster::new(services.iter().map(|view| view.service.clone()), []);
+        let services = self.services.list().into_iter().map(|view| self.namespaces.label(view));
+        let mut cluster = Cluster::new(services.map(|view| view.service.clone()), []);
         let (nodes, mut last_serving) = (self.node_states(), BTreeMap::new());
         let has_mark = nodes.values().any(|state| state.mark.is_some());
         if let Some(balancers) = self.provider.load_balancers().filter(|_| has_mark) {

@@ -174,6 +174,7 @@ impl Reader<'_> {
         let mut all = BTreeMap::new();
         let Some(balancers) = self.balancers() else { return all };
         let mut cluster = self.cluster();
+        let views: Vec<_> = views.iter().map(|view| self.namespaces.label(view.clone())).collect();
         let services = views.iter().map(|view| &view.service);
         cluster.services.extend(services.clone().map(|it| (it.uid.clone(), it.clone())));
         let due: Vec<_> = services.filter(|it| !it.paused).map(|it| it.uid.clone()).collect();

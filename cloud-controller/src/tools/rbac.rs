@@ -18,10 +18,12 @@ fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
     let writes_nodes = [Controller::Node, Controller::Lifecycle]
         .into_iter()
         .any(|controller| flags.wants(controller));
-    let rows: [(bool, &str, &[&str]); 10] = [
+    let by_namespace = reader.balancers().is_some_and(|it| it.needs_namespace_labels());
+    let rows: [(bool, &str, &[&str]); 11] = [
         (true, "nodes", &["list", "watch"]),
         (services, "services", &["list", "watch"]),
         (services, "endpointslices", &["list", "watch"]),
+        (services && by_namespace, "namespaces", &["list", "watch"]),
         (flags.election.leader_elect, "leases", &["get", "create", "update"]),
         (!own_writes, "serviceaccounts/token", &["create"]),
         (own_writes, "events", &["create", "patch"]),

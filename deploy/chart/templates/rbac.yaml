@@ -4,6 +4,10 @@
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status, services/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if eq .Values.provider "azure" }}
+# For the serviceNamespaceSelector of a load balancer.
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+{{- end }}
 # For callers of /metrics.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}

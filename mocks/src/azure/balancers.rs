@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use serde_json::{Value, json};
 
 use super::document::{
-    Outcome, Refused, children, children_mut, default, key, last, references, require, text,
+    Outcome, Refused, children, children_mut, default, key, last, references, require, text, top,
 };
 use super::store::Store;
 
@@ -186,7 +186,19 @@ fn frontends(store: &Store, id: &str, old: &Value, new: &mut Value) -> Outcome {
                 "ReferencedResourceNotProvisioned",
                 &public_ip,
             )?;
-            require(public_ips.insert(public_ip), "PublicIPReferencedByMultipleIPConfigs", &id)?;
+            // A public IP has one `ipConfiguration`, whichever load balancer asks for it.
+            let has_it = |other: &Value| {
+                key(other) != top(&id)
+                    && children(other, FRONTENDS)
+                        .iter()
+                        .any(|it| key(&it["properties"]["publicIPAddress"]) == public_ip)
+            };
+            let is_free = unchanged || !store.all("loadBalancers").any(has_it);
+            require(
+                is_free && public_ips.insert(public_ip),
+                "PublicIPReferencedByMultipleIPConfigs",
+                &id,
+            )?;
             continue;
         }
         properties["subnet"] = json!({ "id": target["id"] });

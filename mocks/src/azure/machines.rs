@@ -21,6 +21,8 @@ pub enum Kind {
     Uniform,
     /// In the flexible scale set `flex`, where its name is not its Node's.
     Flexible,
+    /// In the availability set `base`, and in no zone.
+    AvailabilitySet,
 }
 
 pub(super) fn statuses(power: &str) -> Value {
@@ -36,7 +38,8 @@ fn configurations() -> Value {
 }
 
 impl Manager {
-    pub(super) fn launch(&mut self, kind: Kind) -> Machine {
+    /// Without `set_name`, a machine that has a set goes in the usual one of its kind.
+    pub(super) fn launch(&mut self, kind: Kind, set_name: Option<&str>) -> Machine {
         let n = self.launched;
         self.launched += 1;
         let (ip, zone) =
@@ -48,27 +51,39 @@ impl Manager {
         match kind {
             Kind::Plain => {}
             Kind::Zoneless => drop(machine.as_object_mut().unwrap().remove("zones")),
+            Kind::AvailabilitySet => {
+                let name = set_name.unwrap_or("base");
+                let set = resource_id(&format!("Microsoft.Compute/availabilitySets/{name}"));
+                // ARM gives the name of this set in upper case.
+                let set =
+                    set.replace(&format!("Sets/{name}"), &format!("Sets/{}", name.to_uppercase()));
+                machine.as_object_mut().unwrap().remove("zones");
+                machine["properties"]["availabilitySet"] = json!({ "id": set });
+                machine["properties"]["instanceView"]["platformFaultDomain"] = (n % 2).into();
+            }
             _ => machine["properties"]["instanceView"]["platformFaultDomain"] = 0.into(),
         }
         let (id, node_name) = match kind {
-            Kind::Plain | Kind::Zoneless => (
+            Kind::Plain | Kind::Zoneless | Kind::AvailabilitySet => (
                 resource_id(&format!("Microsoft.Compute/virtualMachines/node-{n}")),
                 format!("node-{n}"),
             ),
             Kind::Flexible => {
-                let set = self.scale_set("flex", "Flexible");
+                let name = set_name.unwrap_or("flex");
+                let set = self.scale_set(name, "Flexible");
                 machine["properties"]["virtualMachineScaleSet"] = json!({ "id": set["id"] });
                 (
-                    resource_id(&format!("Microsoft.Compute/virtualMachines/flex_{n:08x}")),
-                    format!("flex{n:06}"),
+                    resource_id(&format!("Microsoft.Compute/virtualMachines/{name}_{n:08x}")),
+                    format!("{name}{n:06}"),
                 )
             }
             Kind::Uniform => {
-                let set = self.scale_set("pool", "Uniform");
+                let name = set_name.unwrap_or("pool");
+                let set = self.scale_set(name, "Uniform");
                 let digits = (0..6)
                     .rev()
                     .map(|place| char::from_digit(n / 36u32.pow(place) % 36, 36).unwrap());
-                machine["name"] = format!("pool_{n}").into();
+                machine["name"] = format!("{name}_{n}").into();
                 machine["instanceId"] = n.to_string().into();
                 machine["sku"] = set["sku"].clone();
                 machine["tags"] = set["tags"].clone();
@@ -76,7 +91,7 @@ impl Manager {
                     set["properties"]["virtualMachineProfile"]["networkProfile"].clone();
                 (
                     format!("{}/virtualMachines/{n}", text(&set["id"])),
-                    format!("pool{}", String::from_iter(digits)),
+                    format!("{name}{}", String::from_iter(digits)),
                 )
             }
         };
@@ -101,7 +116,11 @@ impl Manager {
         self.store.put(&id, machine, "Succeeded");
         self.local_machine.get_or_insert(id.clone());
         let provider_id = format!("azure://{id}");
-        let zone = if kind == Kind::Zoneless { "0".into() } else { format!("{REGION}-{zone}") };
+        let zone = match kind {
+            Kind::Zoneless => "0".into(),
+            Kind::AvailabilitySet => (n % 2).to_string(),
+            _ => format!("{REGION}-{zone}"),
+        };
         Machine {
             node_name,
             provider_id,

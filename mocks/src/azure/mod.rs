@@ -119,7 +119,17 @@ impl MockAzure {
 
     /// Starts one more machine of the given kind. The metadata service describes the first.
     pub fn launch_as(&self, kind: Kind) -> Machine {
-        self.state().launch(kind)
+        self.state().launch(kind, None)
+    }
+
+    /// Like [`MockAzure::launch_as`], in the scale set or availability set of this name.
+    pub fn launch_in(&self, kind: Kind, set: &str) -> Machine {
+        self.state().launch(kind, Some(set))
+    }
+
+    /// How many machines have been started.
+    pub fn launched(&self) -> usize {
+        self.state().launched as usize
     }
 
     /// A network resource such as `loadBalancers/prod`, or null.

@@ -30,6 +30,7 @@ struct Outline {
     has_view: bool,
     fault_domain: Option<u32>,
     stopped: bool,
+    running: bool,
 }
 
 impl Outline {
@@ -45,15 +46,17 @@ impl Outline {
             has_view: vm.instance_view.is_some(),
             fault_domain: vm.instance_view.as_ref().and_then(|view| view.platform_fault_domain),
             stopped: vm.power_state().is_some_and(|state| SHUT_DOWN.contains(&state)),
+            running: vm.power_state() == Some("running"),
         }
     }
 
     /// A listing of lone VMs has no instance view. Any listing may be old, so it is not trusted
-    /// with what gets a Node tainted or deleted.
+    /// with what gets a Node tainted, untainted or deleted.
     fn needs_own_read(&self, purpose: Purpose) -> bool {
         let needs_view = purpose == Purpose::Liveness
             || (purpose == Purpose::Initialise && self.zone.is_empty());
         (needs_view && !self.has_view)
+            || purpose == Purpose::Recovery
             || (purpose == Purpose::Liveness && self.stopped)
             || self.provisioning == Provisioning::Deleting
     }
@@ -80,7 +83,7 @@ impl Instances for Cloud {
         let confirmations: Vec<_> = listed.map(confirm).collect();
         let machines = join_all(confirmations).await;
         let network = match purpose {
-            Purpose::Liveness => None,
+            Purpose::Liveness | Purpose::Recovery => None,
             _ => Some(self.network_of(&machines).await),
         };
         let describe = |node: &Node, machine: &Machine<Outline>| {
@@ -150,6 +153,7 @@ fn describe(Machine { id, details }: &Machine<Outline>, region: &str) -> Instanc
     instance.region = Some(region.to_owned());
     // A VM that is being created or updated passes through the stopped states too.
     instance.shut_down = details.provisioning == Provisioning::Succeeded && details.stopped;
+    instance.running = details.running;
     instance
 }
 

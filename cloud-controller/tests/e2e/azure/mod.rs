@@ -1,11 +1,13 @@
 //! What only Azure has.
 
+mod several;
+
 use std::time::Duration;
 
 use cloud_mocks::azure::{Kind, MockAzure, SECRET};
 use cloud_mocks::cloud::MockCloud;
 use cloud_mocks::process::{Process, until};
-use cloud_mocks::world::World;
+use cloud_mocks::world::{World, has_taint, node_path};
 use serde_json::json;
 
 async fn world() -> World<MockAzure> {
@@ -72,7 +74,7 @@ async fn a_config_that_cannot_be_served_stops_the_start_before_any_call() {
         (json!({ "loadBalancerSku": "basic" }), "Basic sku is retired"),
         (
             json!({ "multipleStandardLoadBalancerConfigurations": [{ "name": "a" }] }),
-            "not supported",
+            "entry 1: primaryVMSet is missing",
         ),
         (json!({ "cloud": "AzureStackCloud" }), "disableAzureStackCloud"),
         (json!({ "disableOutboundSNAT": "maybe" }), "line #: disableOutboundSNAT"),
@@ -88,4 +90,33 @@ async fn a_config_that_cannot_be_served_stops_the_start_before_any_call() {
     let untrusting = Process::spawn(world.command().env_remove("SSL_CERT_FILE"));
     assert!(untrusting.failure().await.contains("certificate"));
     assert_eq!(world.cloud.tap().calls(), []);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_machine_that_runs_again_loses_its_taints_before_its_node_is_ready() {
+    const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
+    const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
+    let world = world().await;
+    let machines = [Kind::Plain, Kind::Uniform, Kind::Flexible].map(|it| world.cloud.launch_as(it));
+    let fenced = world.cloud.launch();
+    for machine in machines.iter().chain([&fenced]) {
+        world.register_initialised(machine).await;
+        world.set_ready(machine, "Unknown").await;
+    }
+    let by_hand = json!({"spec": {"taints": [{"key": OUT_OF_SERVICE, "effect": "NoExecute"}]}});
+    world.cluster.patch(&node_path(&fenced), &by_hand).await;
+    let _controller = world.start(&["--node-monitor-period=200ms"]);
+    let taints = async |machine| {
+        let node = world.node(machine).await.unwrap();
+        [SHUTDOWN, OUT_OF_SERVICE].map(|key| has_taint(&node, key))
+    };
+
+    for machine in &machines {
+        world.cloud.set_stopped(machine, true);
+        until("it is tainted", async || taints(machine).await == [true; 2]).await;
+        world.cloud.set_stopped(machine, false);
+        until("the taints are lifted", async || taints(machine).await == [false; 2]).await;
+    }
+
+    assert_eq!(taints(&fenced).await, [false, true], "an operator's taint was lifted");
 }

@@ -10,6 +10,7 @@ mod figures;
 mod nodes;
 mod requests;
 mod services;
+mod several_balancers;
 mod volumes;
 
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ async fn main() -> ExitCode {
         ("azure-burst", services::burst::<MockAzure>().boxed_local()),
         ("azure-edit", services::edit().boxed_local()),
         ("azure-restart", services::restart::<MockAzure>().boxed_local()),
+        ("azure-several", several_balancers::compare().boxed_local()),
         ("aws-burst", services::burst::<MockAws>().boxed_local()),
         ("aws-restart", services::restart::<MockAws>().boxed_local()),
         ("azure-confirming", services::confirming::<MockAzure>().boxed_local()),

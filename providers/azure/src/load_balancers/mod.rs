@@ -53,7 +53,13 @@ pub(crate) struct Wanted {
 
 impl Balancers {
     pub(crate) fn new(cloud: Arc<Cloud>, read_lag: Duration) -> Self {
-        Self { cloud, read_lag, overlay: Overlay::new(read_lag), caches: Caches::default(), roster: Mutex::default() }
+        Self {
+            cloud,
+            read_lag,
+            overlay: Overlay::new(read_lag),
+            caches: Caches::default(),
+            roster: Mutex::default(),
+        }
     }
 }
 

@@ -37,7 +37,12 @@ impl Placement {
             let twin = format!("{id}-internal").into();
             [
                 Self { id, entry, internal: false, preconfigured: is_preconfigured("external") },
-                Self { id: twin, entry, internal: true, preconfigured: is_preconfigured("internal") },
+                Self {
+                    id: twin,
+                    entry,
+                    internal: true,
+                    preconfigured: is_preconfigured("internal"),
+                },
             ]
         };
         ids.into_iter().enumerate().flat_map(pair).collect()

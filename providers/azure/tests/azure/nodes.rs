@@ -101,3 +101,35 @@ async fn a_missing_table_is_made_and_losing_node_1_keeps_the_route_of_node_10() 
         "node-10____1024410024"
     );
 }
+
+#[tokio::test]
+async fn a_machine_without_a_zone_is_labelled_with_its_fault_domain() {
+    let rig = rig().await;
+    let mut machines = crate::add_nodes(&rig, Kind::AvailabilitySet, 2);
+    machines.extend(crate::add_nodes(&rig, Kind::Zoneless, 1));
+
+    let instances = rig.provider.instances().unwrap();
+    let answers = instances.look_up(&rig.cluster().nodes, Purpose::Initialise).await;
+
+    let zones: Vec<_> = answers.into_iter().map(|it| it.unwrap().map(|it| it.zone)).collect();
+    assert_eq!(zones, ["0", "1", "0"].map(|zone| Lookup::Found(Some(zone.into()))));
+}
+
+#[tokio::test]
+async fn a_machine_counts_as_running_again_only_by_a_read_of_its_own() {
+    let rig = rig().await;
+    let machines = crate::add_nodes(&rig, Kind::Uniform, 20);
+    tokio::time::sleep(std::time::Duration::from_secs(120)).await;
+    rig.cloud.set_list_lag(std::time::Duration::from_secs(60));
+    rig.cloud.set_stopped(&machines[0], true);
+    // Detaching its disks is such an update, and hides that it is shut down.
+    rig.cloud.force(machines[0].provider_id.trim_start_matches("azure://"), |vm| {
+        vm["properties"]["provisioningState"] = "Updating".into();
+    });
+
+    let instances = rig.provider.instances().unwrap();
+    let answers = instances.look_up(&rig.cluster().nodes, Purpose::Recovery).await;
+
+    let runs = |index: usize| answers[index].clone().unwrap().map(|instance| instance.running);
+    assert_eq!([runs(0), runs(1)], [Lookup::Found(false), Lookup::Found(true)]);
+}

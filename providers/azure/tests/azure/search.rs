@@ -14,7 +14,7 @@ use crate::{DENY, INTERNAL, LINK, NO_FLOATING_IP, annotated, plain, rig, rig_wit
 
 const MINE: (&str, &str) = ("azure-pip-name", "mine");
 
-fn moves(old: &Service, new: &Service) -> Impact {
+pub fn moves(old: &Service, new: &Service) -> Impact {
     let place = |service: &Service| {
         let get = |name| service.annotations.get(&format!("service.beta.kubernetes.io/{name}"));
         [INTERNAL.0, MINE.0].map(|name| get(name).cloned())
@@ -50,7 +50,7 @@ fn dual_stack() -> Service {
     web
 }
 
-fn flavour(service: &mut Service, bits: u8) {
+pub fn flavour(service: &mut Service, bits: u8) {
     let internal = bits & 1 == 1;
     let guarded = internal && !service.source_ranges.is_empty();
     let settings = [(internal, INTERNAL), (guarded, DENY), (bits & 2 == 2, NO_FLOATING_IP)];

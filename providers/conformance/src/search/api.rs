@@ -120,6 +120,7 @@ impl Api {
             Write::Claim => marks.has_finalizer = true,
             Write::Status(wanted) => {
                 marks.condition.clone_from(&wanted.condition);
+                self.judge.lock().addresses_reported(service, &wanted.service.ingress);
                 Arc::make_mut(service).ingress.clone_from(&wanted.service.ingress);
             }
             Write::Release { clear_addresses } => {

@@ -7,6 +7,7 @@
 //! |---|---|
 //! | A write that is right for an earlier spec or list of Nodes, while it may have been planned for that | A call cannot be taken back |
 //! | The cost that a [`Target`](super::Target) declares for a kind of edit | The cloud has no other way. Each is an exception in `docs/guarantees.md` |
+//! | The gap in a move, and the Nodes that go to another load balancer, as a [`Layout`](super::Layout) declares them | An address is on one load balancer at a time. The address must come back |
 //! | What the launch or the end of a machine does to traffic | It is no write of the provider's, and an instance that has ended cannot be reached |
 //! | A report of drift, and a false Ready, in a history with outside edits | The provider learns of those edits only from later reads |
 //! | Server-made IDs, addresses and etags, the priorities of our NSG rules, and the hash in a target group's name | They depend on the order of creation |

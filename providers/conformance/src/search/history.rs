@@ -16,7 +16,7 @@ use tokio::time::sleep;
 
 use super::crash::pass_once_more;
 use super::process::{Process, Stop};
-use super::{Scenario, Trial, Violation, World, exemptions};
+use super::{Layout, Scenario, Trial, Violation, World, exemptions};
 use crate::service;
 
 const NAMES: &[&str] = &["web", "api", "db"];
@@ -194,6 +194,15 @@ impl User {
         }
     }
 
+    /// See [`Layout::decide`].
+    fn decide(&mut self, world: &mut World<impl Inspect>, layout: Option<Layout>) {
+        let Some(layout) = layout else { return };
+        for service in self.services.values_mut() {
+            (layout.decide)(service);
+            world.put(service.clone());
+        }
+    }
+
     /// What an invalid Service has depends on its past, so a history ends with valid ones.
     fn correct_mistakes(self, world: &mut World<impl Inspect>) {
         for mut service in self.services.into_values().filter(|s| s.source_ranges == INVALID) {
@@ -226,6 +235,7 @@ pub(super) fn check<C: Inspect>(
     let expected = process.run(async {
         let mut user = User::new(flavour);
         edits().filter(|edit| !is_outside(edit)).for_each(|edit| user.apply(&mut plain, edit));
+        user.decide(&mut plain, start.layout);
         user.correct_mistakes(&mut plain);
         plain.start(false);
         start.rest(&mut plain).await
@@ -268,6 +278,7 @@ pub(super) fn check<C: Inspect>(
         }
     }
     let checked = process.run(async {
+        user.decide(&mut world, start.layout);
         user.correct_mistakes(&mut world);
         if is_down {
             world.restart().await;

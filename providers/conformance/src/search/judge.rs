@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cloud_api::{Cluster, Endpoint, Impact, Node, Service, Uid, Want};
+use cloud_api::{Cluster, Endpoint, Impact, Ingress, Node, Service, Uid, Want};
 use cloud_mocks::cloud::Balancer;
 use cloud_mocks::inspect::{Facts, Inspect};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::traffic::{self, Step};
-use super::{Violation, exemptions};
+use super::{Layout, Violation, exemptions};
 
 pub(super) type SharedJudge = Arc<Mutex<Judge>>;
 
@@ -84,6 +84,7 @@ pub(super) struct Judge {
     cloud: Arc<dyn Cloud>,
     /// What going from one spec to another is allowed to cost.
     impact: fn(&Service, &Service) -> Impact,
+    pub layout: Option<Layout>,
     pub read_lag: Duration,
     pub foreign: Foreign,
     /// When each machine that exists was launched, by the name of its Node.
@@ -110,6 +111,7 @@ impl Judge {
         Self {
             cloud,
             impact,
+            layout: None,
             read_lag: Duration::ZERO,
             foreign: Foreign::default(),
             machines: BTreeMap::new(),
@@ -195,6 +197,7 @@ impl Judge {
                 endpoints: &record.endpoints,
                 probes: self.cloud.probe_range(),
                 impact: self.impact,
+                layout: self.layout,
                 may_be_emptied,
                 may_be_open,
                 may_lack_listener,
@@ -233,6 +236,22 @@ impl Judge {
         let fronts = self.cloud.fronts(&service.uid);
         if let Some(what) = traffic::mismatch(&fronts, service, self.cloud.probe_range()) {
             self.report(1, format!("{service} is reported Ready, and {what}"));
+        }
+    }
+
+    /// A Service that moves is on no load balancer for a while, so only its status tells whether
+    /// it has kept its address.
+    pub fn addresses_reported(&mut self, service: &Service, new: &[Ingress]) {
+        let Some(record) = self.records.get(&service.uid).filter(|_| self.layout.is_some()) else {
+            return;
+        };
+        let costs_address = |new: &Service| {
+            new.want == Want::Absent
+                || record.specs.iter().any(|old| (self.impact)(old, new) == Impact::ChangesAddress)
+        };
+        let Some(lost) = service.ingress.iter().find(|old| !new.contains(old)) else { return };
+        if !record.specs.iter().any(costs_address) {
+            self.report(4, format!("{service} has lost the address {lost}"));
         }
     }
 

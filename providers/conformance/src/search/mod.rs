@@ -7,6 +7,7 @@ mod crash;
 pub(crate) mod exemptions;
 mod history;
 mod judge;
+mod layout;
 mod pods;
 mod process;
 pub mod sabotage;
@@ -22,8 +23,9 @@ use std::time::Duration;
 
 pub use self::crash::{Tally, Trial, crash_points, try_crash_points};
 pub use self::history::Flavour;
+pub use self::layout::Layout;
 pub use self::scenario::Scenario;
-pub use self::seeds::{histories, replay};
+pub use self::seeds::{histories, histories_of, replay};
 pub use self::violation::Violation;
 pub use self::world::{Target, World};
 

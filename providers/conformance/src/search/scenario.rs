@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::process::Process;
 use super::world::{Saved, Target, World};
-use super::{Trial, Violation};
+use super::{Layout, Trial, Violation};
 
 type Edit<C> = Box<dyn Fn(&mut World<C>)>;
 
@@ -29,6 +29,7 @@ pub struct Scenario<C: Inspect> {
     /// The world before the change, and its facts before anything was `given`.
     start: OnceCell<(Saved<C>, Facts)>,
     restores: bool,
+    pub(super) layout: Option<Layout>,
 }
 
 impl<C: Inspect> Scenario<C> {
@@ -45,12 +46,18 @@ impl<C: Inspect> Scenario<C> {
             afterwards: None,
             start: OnceCell::new(),
             restores: false,
+            layout: None,
         }
     }
 
     /// Leaves the bystander out, so that shared resources come and go too.
     pub fn alone(self) -> Self {
         Self { bystander: false, ..self }
+    }
+
+    /// Tells the judge how the target spreads Services and Nodes over several load balancers.
+    pub fn with_layout(self, layout: Layout) -> Self {
+        Self { layout: Some(layout), ..self }
     }
 
     /// Adds resources that are the user's.
@@ -101,6 +108,7 @@ impl<C: Inspect> Scenario<C> {
     /// The settled world, without running controllers.
     pub(super) async fn world(&self, harshness: Option<Harshness>, paging: Paging) -> World<C> {
         let mut world = World::new(&self.target).await;
+        world.set_layout(self.layout);
         (self.sabotage)(&mut world);
         let (saved, _) = self.start.get().expect("the scenario is settled");
         world.resume(saved, harshness, paging).await;
@@ -149,9 +157,12 @@ impl<C: Inspect> Trial for Scenario<C> {
     }
 
     fn state(&self, world: &World<C>) -> Result<Facts, Violation> {
-        let state = world.state()?;
+        let mut state = world.state()?;
         if let Some((_, furnished)) = self.start.get().filter(|_| self.restores) {
             Violation::unless_same(2, furnished, &state)?;
+        }
+        if let Some(layout) = self.layout {
+            (layout.forget_past)(&mut state);
         }
         Ok(state)
     }

@@ -17,16 +17,21 @@ fn number(variable: &str) -> Option<u64> {
 /// or as many as fit into `SEARCH_SECONDS`. It panics with the seed of the first that breaks an
 /// invariant, and with that history made smaller in up to `SEARCH_SHRINKS` tries.
 pub fn histories<C: Inspect>(target: Target<C>, flavour: Flavour, count: u64) {
-    for_each_seed(count, checker(target, flavour));
+    for_each_seed(count, checker(Scenario::on(target), flavour));
+}
+
+/// Like [`histories`], from what a scenario has given and with its layout.
+pub fn histories_of<C: Inspect>(start: Scenario<C>, flavour: Flavour, count: u64) {
+    for_each_seed(count, checker(start, flavour));
 }
 
 /// Checks the histories of seeds that have found a fault.
 pub fn replay<C: Inspect>(target: Target<C>, flavour: Flavour, seeds: &[u64]) {
-    seeds.iter().copied().for_each(checker(target, flavour));
+    seeds.iter().copied().for_each(checker(Scenario::on(target), flavour));
 }
 
-fn checker<C: Inspect>(target: Target<C>, flavour: Flavour) -> impl FnMut(u64) {
-    let start = Scenario::on(target).given(|world| {
+fn checker<C: Inspect>(start: Scenario<C>, flavour: Flavour) -> impl FnMut(u64) {
+    let start = start.given(|world| {
         world.keep_routes();
         world.keep_tag(true);
         world.check_liveness();

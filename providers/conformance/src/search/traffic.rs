@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cloud_api::{Endpoint, Impact, IpNet, Node, Service, Want};
 use cloud_mocks::cloud::Balancer;
 
-use super::{Violation, exemptions};
+use super::{Layout, Violation, exemptions};
 
 /// One Service before and after one write.
 pub(super) struct Step<'a> {
@@ -21,6 +21,7 @@ pub(super) struct Step<'a> {
     pub endpoints: &'a [Arc<[Endpoint]>],
     pub probes: Option<IpNet>,
     pub impact: fn(&Service, &Service) -> Impact,
+    pub layout: Option<Layout>,
     pub may_be_emptied: bool,
     pub may_be_open: bool,
     pub may_lack_listener: bool,
@@ -79,7 +80,7 @@ impl Step<'_> {
         let mut verdict = Ok(());
         for spec in self.in_flight {
             for nodes in self.node_lists {
-                verdict = self.breaks_nothing(spec, nodes);
+                verdict = self.breaks_nothing_in_layout(spec, nodes);
                 if verdict.is_ok() {
                     return Ok(());
                 }
@@ -104,6 +105,20 @@ impl Step<'_> {
     /// Whether an edit on the way to `spec` cannot avoid this cost.
     fn may_cost(&self, spec: &Service, cost: Impact) -> bool {
         self.specs.iter().any(|old| (self.impact)(old, spec) == cost)
+    }
+
+    fn breaks_nothing_in_layout(
+        &self,
+        spec: &Service,
+        nodes: &[Arc<Node>],
+    ) -> Result<(), Violation> {
+        let Some(layout) = self.layout else { return self.breaks_nothing(spec, nodes) };
+        if self.specs.iter().any(|old| (layout.may_move)(old, spec)) {
+            return Ok(());
+        }
+        let lists = self.endpoints.iter().map(|it| layout.nodes_for(self.specs, nodes, it));
+        let verdicts = lists.map(|nodes| self.breaks_nothing(spec, &nodes));
+        verdicts.reduce(Result::or).unwrap_or_else(|| self.breaks_nothing(spec, nodes))
     }
 
     fn breaks_nothing(&self, spec: &Service, nodes: &[Arc<Node>]) -> Result<(), Violation> {

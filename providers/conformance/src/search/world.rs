@@ -110,6 +110,10 @@ impl<C: Inspect> World<C> {
         self.judge.lock().foreign = Foreign::added(&before, &self.rig.cloud.facts());
     }
 
+    pub(super) fn set_layout(&self, layout: Option<super::Layout>) {
+        self.judge.lock().layout = layout;
+    }
+
     pub(super) fn save(&self) -> Saved<C> {
         Saved {
             cloud: self.rig.cloud.save(),

@@ -97,6 +97,10 @@ impl<R: Reconciler> LoadBalancers for Driver<R> {
         self.reconciler.read_lag()
     }
 
+    fn needs_namespace_labels(&self) -> bool {
+        self.reconciler.needs_namespace_labels()
+    }
+
     fn node_labels(&self, service: &Service) -> Option<Vec<String>> {
         self.reconciler.node_labels(service)
     }

@@ -78,6 +78,11 @@ pub trait Reconciler: Send + Sync + 'static {
         Duration::ZERO
     }
 
+    /// See [`cloud_api::LoadBalancers::needs_namespace_labels`].
+    fn needs_namespace_labels(&self) -> bool {
+        false
+    }
+
     /// See [`cloud_api::LoadBalancers::node_labels`].
     fn node_labels(&self, _service: &Service) -> Option<Vec<String>> {
         None

@@ -279,9 +279,11 @@ fn remove_rule(draft: &mut LoadBalancer, name: &Name) -> Change {
     Change::new(Action::Delete, rule::KIND, name.clone()).impact(Impact::InterruptsTraffic)
 }
 
-pub(super) fn remove_frontend(draft: &mut LoadBalancer, name: &Name) -> Change {
+/// `is_moved` if its address goes on to another load balancer.
+pub(super) fn remove_frontend(draft: &mut LoadBalancer, name: &Name, is_moved: bool) -> Change {
     draft.frontends.remove(name);
-    Change::new(Action::Delete, frontend::KIND, name.clone()).impact(Impact::ChangesAddress)
+    let impact = if is_moved { Impact::InterruptsTraffic } else { Impact::ChangesAddress };
+    Change::new(Action::Delete, frontend::KIND, name.clone()).impact(impact)
 }
 
 fn check_port(view: &View, task: &Task, balancer: &LoadBalancer, wanted: &Rule) -> Result<()> {

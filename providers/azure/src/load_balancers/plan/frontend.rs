@@ -124,7 +124,8 @@ fn former_address(
     let subnet = view.state.any::<Subnet>(subnet)?;
     let others = view.side(true).filter(|it| **it != spec.placement);
     let others: Vec<_> = others.filter_map(|it| view.balancer(it)).collect();
-    let has = |balancer: &LoadBalancer, ip| balancer.frontends.iter().any(|it| it.address() == Some(ip));
+    let has =
+        |balancer: &LoadBalancer, ip| balancer.frontends.iter().any(|it| it.address() == Some(ip));
     task.service.ingress.iter().find_map(|entry| {
         let Ingress::Ip(ip) = *entry else { return None };
         let fits = IpFamily::of(ip) == stack.family

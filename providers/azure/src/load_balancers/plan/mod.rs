@@ -4,6 +4,7 @@
 //! wanted, and [`order`] says which of those differences may be written yet.
 
 mod balancer;
+mod carriers;
 mod footprint;
 mod frontend;
 mod moving;
@@ -30,6 +31,7 @@ use std::time::Duration;
 use cloud_api::{Error, Uid};
 use cloud_kit::{Next, Pass};
 
+use self::carriers::Carriers;
 use self::placing::Placer;
 use self::pools::Pools;
 pub(super) use self::pools::{NODE_LABELS, is_eligible};
@@ -59,7 +61,11 @@ struct Plan<'a> {
     errors: BTreeMap<&'a Uid, Error>,
 }
 
-pub(super) fn next(config: &Config, pass: &Pass<Wanted>, state: &State) -> (Next<Call>, Option<Seating>) {
+pub(super) fn next(
+    config: &Config,
+    pass: &Pass<Wanted>,
+    state: &State,
+) -> (Next<Call>, Option<Seating>) {
     let view = View::new(config, pass, state);
     let mut steps = Steps::new(pass, state);
     let mut next = Next::default();
@@ -93,7 +99,7 @@ pub(super) fn next(config: &Config, pass: &Pass<Wanted>, state: &State) -> (Next
     plan.follow_nodes(&mut steps);
     plan.write_nsg(&mut steps);
     plan.write_private_links(&mut steps);
-    let carriers = plan.carriers();
+    let carriers = Carriers::new(&plan);
     for placement in &view.placements {
         plan.write_balancer(placement, &carriers, &mut steps);
     }

@@ -3,23 +3,13 @@
 //! An address can be on one frontend only. So a Service that keeps its address leaves its old load
 //! balancer before it enters the new one, and is not reached in between. All else comes first.
 
-use std::collections::BTreeSet;
-use std::time::Duration;
-
-use cloud_api::{Error, Result, Service, Want};
+use cloud_api::{Error, Result};
 
 use super::balancer::Diff;
 use super::placing::Placed;
-use super::steps::Steps;
 use super::task::Task;
 use super::view::View;
 use super::{Plan, frontend, names};
-use crate::load_balancers::spec::Spec;
-use crate::resource::load_balancer::LoadBalancer;
-use crate::resource::network::IpAllocationMethod;
-
-/// How long a new private address is put off for the sake of a Service that moves.
-const COURTESY: Duration = Duration::from_secs(30);
 
 /// Refuses a move whose address the old load balancer cannot let go of.
 pub(super) fn check_givers(view: &View, task: &Task, spec: &Placed) -> Result<()> {
@@ -41,7 +31,7 @@ pub(super) fn check_givers(view: &View, task: &Task, spec: &Placed) -> Result<()
     Ok(())
 }
 
-impl<'a> Plan<'a> {
+impl Plan<'_> {
     /// Refuses to lead a Service from pools that have members to a load balancer without Nodes.
     pub(super) fn check_destinations(&mut self) {
         for task in self.tasks.iter().filter(|_| self.view.config.has_several_balancers()) {
@@ -88,64 +78,4 @@ impl<'a> Plan<'a> {
             && !self.view.state.is_busy(&placement.id)
             && self.view.balancer(placement).is_none_or(|it| !it.has_failed())
     }
-
-    /// Whether a frontend whose private address Azure chooses has to wait. Azure takes the lowest
-    /// free one, which may be the one that another Service is carrying to its new load balancer.
-    pub(super) fn yields_address(
-        &self,
-        task: &Task,
-        diff: &Diff,
-        carriers: &Carriers,
-        steps: &mut Steps,
-    ) -> bool {
-        let dynamic = Some(IpAllocationMethod::Dynamic);
-        let deadline = task.since + COURTESY;
-        let yields = !carriers.is_empty()
-            && !carriers.contains(task.uid())
-            && deadline > steps.pass.now
-            && diff.frontends.iter().any(|frontend| frontend.allocation == dynamic);
-        if yields {
-            steps.wake_at(deadline);
-        }
-        yields
-    }
-
-    pub(super) fn carriers(&self) -> Carriers<'a> {
-        let view = self.view;
-        let needs_address = |task: &Task| {
-            task.spec().is_some_and(|spec| spec.internal) && task.addresses.contains(&None)
-        };
-        if !view.config.has_several_balancers() || !self.tasks.iter().any(needs_address) {
-            return Carriers::new();
-        }
-        let mut held = BTreeSet::new();
-        for placement in &view.placements {
-            let addresses = |balancer: Option<&crate::resource::Resource<LoadBalancer>>| {
-                let frontends = balancer.into_iter().flat_map(|it| it.frontends.iter());
-                frontends.filter_map(|it| view.frontend_address(it)).collect::<BTreeSet<_>>()
-            };
-            let versions = view.state.versions(&placement.id).into_iter().map(addresses);
-            held.extend(versions.reduce(|a, b| &a & &b).unwrap_or_default());
-        }
-        let has_let_go = |service: &&Service| {
-            let mut loose = service.ingress.iter().map(ToString::to_string);
-            let loose: Vec<_> = loose.by_ref().filter(|it| !held.contains(it)).collect();
-            let is_own = |spec: Spec| {
-                let more: Vec<_> = spec.additional_ips.iter().map(ToString::to_string).collect();
-                spec.internal && loose.iter().any(|address| !more.contains(address))
-            };
-            service.want == Want::Present
-                && !loose.is_empty()
-                && Spec::parse(service, view.config).0.is_ok_and(is_own)
-        };
-        let is_letting_go = |task: &&Task| {
-            task.spec().is_some_and(|spec| spec.internal && !spec.givers.is_empty())
-        };
-        let services = view.cluster.services.values().map(|service| &**service);
-        let due = self.active().into_iter().filter(is_letting_go).map(Task::uid);
-        services.filter(has_let_go).map(|service| &service.uid).chain(due).collect()
-    }
 }
-
-/// The internal Services whose addresses are between two frontends, or about to be.
-pub(super) type Carriers<'a> = BTreeSet<&'a cloud_api::Uid>;

@@ -33,7 +33,8 @@ pub(crate) fn pool(cluster: &str, family: IpFamily) -> Name {
 
 pub(crate) fn is_shared_pool(cluster: &str, name: &str) -> bool {
     name.split_at_checked(cluster.len()).is_some_and(|(head, tail)| {
-        head.eq_ignore_ascii_case(cluster) && (tail.is_empty() || tail.eq_ignore_ascii_case("-IPv6"))
+        head.eq_ignore_ascii_case(cluster)
+            && (tail.is_empty() || tail.eq_ignore_ascii_case("-IPv6"))
     })
 }
 

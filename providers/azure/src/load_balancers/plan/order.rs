@@ -165,8 +165,9 @@ impl Plan<'_> {
         let has_let_go = |placement: &Placement| {
             let id = &placement.id;
             let versions = state.versions::<LoadBalancer>(id).into_iter();
-            let has_it: Vec<_> =
-                versions.map(|it| it.and_then(|it| it.frontend_with(public_ip)).is_some()).collect();
+            let has_it: Vec<_> = versions
+                .map(|it| it.and_then(|it| it.frontend_with(public_ip)).is_some())
+                .collect();
             // Of several load balancers, only the one that the IP names is waited for.
             let may_use_it =
                 !self.view.config.has_several_balancers() || user.is_some_and(|it| it.is_in(id));
@@ -189,8 +190,8 @@ impl Plan<'_> {
         if task.is_served_on(placement) {
             return is_on || !self.pools.emptied.contains(&placement.id);
         }
-        let is_leaving =
-            task.has_failed && task.wanted.spec.as_ref().is_ok_and(|it| it.internal != placement.internal);
+        let is_leaving = task.has_failed
+            && task.wanted.spec.as_ref().is_ok_and(|it| it.internal != placement.internal);
         task.follows() && is_on && !is_leaving
     }
 

@@ -137,7 +137,9 @@ fn requested(task: &Task, spec: &Spec) -> Vec<Name> {
 
 /// The entries of the config that may have the Service. It is on those that are `used`.
 fn eligible(view: &View, task: &Task, spec: &Spec, used: &[usize]) -> Result<Vec<usize>> {
-    let is = |index: &usize, test: fn(&Entry) -> bool| view.config.balancers.get(*index).is_some_and(test);
+    let is = |index: &usize, test: fn(&Entry) -> bool| {
+        view.config.balancers.get(*index).is_some_and(test)
+    };
     let is_open = |index: &usize| used.contains(index) || is(index, |it| it.allows_placement);
     let open = spec.candidates.iter().filter(|candidate| is_open(&candidate.entry));
     let mut entries: Vec<_> = open.clone().map(|candidate| candidate.entry).collect();

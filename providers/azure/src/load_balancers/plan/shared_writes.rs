@@ -7,7 +7,7 @@ use cloud_api::{Action, Change, Error, Result};
 use tokio::time::Instant;
 
 use super::balancer::{Diff, remove_frontend};
-use super::moving::Carriers;
+use super::carriers::Carriers;
 use super::nsg::Removal;
 use super::steps::{Changes, Steps};
 use super::task::Task;
@@ -110,7 +110,12 @@ impl<'a> Plan<'a> {
         }
     }
 
-    pub(super) fn write_balancer(&mut self, placement: &Placement, carriers: &Carriers, steps: &mut Steps) {
+    pub(super) fn write_balancer(
+        &mut self,
+        placement: &Placement,
+        carriers: &Carriers,
+        steps: &mut Steps,
+    ) {
         let (view, id) = (self.view, &placement.id);
         let old = view.balancer(placement);
         let writers = self.writers(id, steps);
@@ -135,7 +140,7 @@ impl<'a> Plan<'a> {
                 note(&mut changes, task, diff.put_pools(&mut draft));
                 continue;
             }
-            if self.yields_address(task, &diff, carriers, steps) {
+            if carriers.hold_back(task, &diff, steps) {
                 continue;
             }
             if reserves {
@@ -149,7 +154,8 @@ impl<'a> Plan<'a> {
                     .get(name)
                     .is_some_and(|it| self.may_remove_frontend(task, placement, it))
                 {
-                    note(&mut changes, task, [remove_frontend(&mut draft, name)]);
+                    let is_moved = task.spec().is_some_and(|spec| spec.givers.contains(placement));
+                    note(&mut changes, task, [remove_frontend(&mut draft, name, is_moved)]);
                 }
             }
         }

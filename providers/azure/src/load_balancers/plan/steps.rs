@@ -44,7 +44,16 @@ pub(super) struct Steps<'a> {
 impl<'a> Steps<'a> {
     pub(super) fn new(pass: &'a Pass<'a, Wanted>, state: &'a State) -> Self {
         let oldest = pass.tasks().map(|task| task.since).min().unwrap_or(pass.now);
-        Self { pass, oldest, state, writes: Vec::new(), last_writes: Vec::new(), reads: BTreeMap::new(), wake_at: None, has_located: false }
+        Self {
+            pass,
+            oldest,
+            state,
+            writes: Vec::new(),
+            last_writes: Vec::new(),
+            reads: BTreeMap::new(),
+            wake_at: None,
+            has_located: false,
+        }
     }
 
     /// Asks for a read. Of all who ask for the same, the most pressing has its way.

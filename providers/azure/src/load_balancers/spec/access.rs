@@ -21,7 +21,7 @@ pub(crate) struct Access {
 
 impl Access {
     pub(super) fn read(reader: &Reader, internal: bool) -> Result<Self> {
-        if reader.switch(known::NO_SECURITY_RULES) {
+        if reader.strict_switch(known::NO_SECURITY_RULES)? {
             return Ok(Self::default());
         }
         let mut ranges = reader.list(known::ALLOWED_RANGES, range)?;
@@ -47,11 +47,14 @@ impl Access {
         if !internal && ranges.is_empty() && service_tags.is_empty() {
             service_tags.insert(INTERNET.into());
         }
-        let deny_others = reader.switch(known::DENY_OTHERS);
+        let deny_others = reader.strict_switch(known::DENY_OTHERS)?;
         if deny_others && ranges.is_empty() {
-            reader.inert(&[known::DENY_OTHERS], "without source ranges");
+            return Err(Error::invalid(format!(
+                "{} denies nothing without source ranges; set spec.loadBalancerSourceRanges or {}",
+                known::DENY_OTHERS.name,
+                known::ALLOWED_RANGES.name
+            )));
         }
-        let deny_others = deny_others && !ranges.is_empty();
         let ranges = IpNet::aggregate(&ranges);
         if ranges.len() > MOST_SOURCES {
             let count = ranges.len();

@@ -68,7 +68,7 @@ pub(super) fn read(
             ports.first().map(|port| Listener { port: port.clone(), probe }),
         ));
     }
-    let listener = |port: &Port| {
+    let listener = |port: &Port| -> Result<Listener> {
         let overridden = reader.text(Key(known::PORT_PROBE_PORT, port.port)).is_some();
         let wants_own = common.as_ref().is_none_or(|c| overridden && c.role == ProbeRole::Service);
         let probe = if reader.switch(Key(known::PORT_NO_PROBE, port.port)) {
@@ -80,11 +80,13 @@ pub(super) fn read(
         };
         Ok(Listener { port: port.clone(), probe })
     };
-    ports
-        .iter()
-        .filter(|p| !reader.switch(Key(known::PORT_NO_RULE, p.port)))
-        .map(listener)
-        .collect()
+    let mut listeners = Vec::new();
+    for port in ports {
+        if !reader.strict_switch(Key(known::PORT_NO_RULE, port.port))? {
+            listeners.push(listener(port)?);
+        }
+    }
+    Ok(listeners)
 }
 
 fn own_probe(reader: &Reader, port: &Port) -> Result<Probe> {

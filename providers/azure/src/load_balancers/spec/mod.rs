@@ -2,13 +2,17 @@
 
 mod access;
 mod candidates;
+mod exposure;
 mod listener;
 mod private_link;
 mod reader;
 
 use std::net::IpAddr;
 
-use cloud_api::{Annotations, Error, IpFamily, Protocol, Result, Service, Setting, Tags, TrafficPolicy, Uid, Warning};
+use cloud_api::{
+    Annotations, Error, IpFamily, Protocol, Result, Service, Setting, Tags, TrafficPolicy, Uid,
+    Warning,
+};
 
 pub(crate) use self::access::{Access, INTERNET};
 use self::candidates::Candidate;
@@ -59,7 +63,9 @@ pub(crate) struct Stack {
 impl Spec {
     pub(crate) fn parse(service: &Service, config: &Config) -> (Result<Self>, Vec<Warning>) {
         let reader = Reader::new(service);
-        (Self::read(&reader, config), reader.into_warnings())
+        let spec = Self::read(&reader, config)
+            .and_then(|spec| exposure::check(&reader, &spec).map(|()| spec));
+        (spec, reader.into_warnings())
     }
 
     fn read(reader: &Reader, config: &Config) -> Result<Self> {
@@ -108,7 +114,8 @@ impl Spec {
         }
         let minutes = |text: &str| text.parse().ok().filter(|minutes| (4..=100).contains(minutes));
         let group = if internal { None } else { reader.name(known::PIP_GROUP)? };
-        let stacks = service.ip_families.iter().map(|&family| stack(reader, config, family, internal));
+        let stacks =
+            service.ip_families.iter().map(|&family| stack(reader, config, family, internal));
         let stacks: Vec<_> = stacks.collect::<Result<_>>()?;
         Ok(Self {
             internal,

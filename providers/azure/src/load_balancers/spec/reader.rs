@@ -21,7 +21,7 @@ impl From<Setting> for Key {
 }
 
 impl Key {
-    fn name(&self) -> String {
+    pub(super) fn name(&self) -> String {
         self.0.name.replace("<n>", &self.1.to_string())
     }
 
@@ -37,18 +37,20 @@ pub(super) struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     pub(super) fn new(service: &'a Service) -> Self {
-        let of_a_port = |name: &str| {
-            let rest = name.strip_prefix(PREFIX).and_then(|name| name.strip_prefix("port_"));
-            rest.and_then(|rest| rest.split_once('_')?.0.parse().ok()).is_some_and(|port| {
-                known::ALL.iter().any(|&setting| Key(setting, port).name() == name)
-            })
-        };
         let ours = |name: &str| {
             let rest = name.strip_prefix(PREFIX).unwrap_or_default();
-            (rest.starts_with("azure") || rest.starts_with("port_")) && !of_a_port(name)
+            (rest.starts_with("azure") || rest.starts_with("port_")) && !Self::is_known(name)
         };
         let warnings = Annotations::new(&service.annotations).unknown(known::ALL, ours);
         Self { service, warnings: RefCell::new(warnings.into_iter().collect()) }
+    }
+
+    pub(super) fn is_known(name: &str) -> bool {
+        let rest = name.strip_prefix(PREFIX).and_then(|name| name.strip_prefix("port_"));
+        match rest.and_then(|rest| rest.split_once('_')?.0.parse().ok()) {
+            Some(port) => known::ALL.iter().any(|&setting| Key(setting, port).name() == name),
+            None => known::ALL.iter().any(|setting| setting.name == name),
+        }
     }
 
     pub(super) fn raw(&self, key: impl Into<Key>) -> Option<&'a str> {
@@ -85,12 +87,15 @@ impl<'a> Reader<'a> {
 
     /// Anything but `true` in some case means false, as it always has, but not silently.
     pub(super) fn switch(&self, key: impl Into<Key>) -> bool {
-        let key = key.into();
-        let value = self.parse(key, |text| text.to_lowercase().parse().ok());
-        value.unwrap_or_else(|error| {
+        self.strict_switch(key).unwrap_or_else(|error| {
             self.warn("InvalidAnnotation", format!("{error}; it counts as false"));
-            None
-        }) == Some(true)
+            false
+        })
+    }
+
+    /// For a switch that closes something, so that a mistyped `true` must not count as false.
+    pub(super) fn strict_switch(&self, key: impl Into<Key>) -> Result<bool> {
+        Ok(self.parse(key, |text| text.to_lowercase().parse().ok())?.unwrap_or(false))
     }
 
     /// Warns about those of `settings` that are set.

@@ -106,7 +106,8 @@ impl<'a> Survey<'a> {
                 is_shut |= !shut.is_disjoint(&rule.destinations);
             }
             // If no spec describes an internal Service as it is, it stays shut until its full sync.
-            let unknown = rules.is_empty() && is_empty && sets.iter().any(|it| it.placement.internal);
+            let unknown =
+                rules.is_empty() && is_empty && sets.iter().any(|it| it.placement.internal);
             if unknown || (is_shut && self.may_deny(footprint)) {
                 let ports = paths.iter().filter_map(|path| path.route.node_port());
                 entries.extend(self.guard(family, ports, &machines));
@@ -117,18 +118,11 @@ impl<'a> Survey<'a> {
 
     /// The destinations for traffic to node ports. A Node is one from before it joins a pool until
     /// after it has left. While it is not known who is in the pool, those named for `paths` stay.
-    fn machines(
-        &self,
-        sets: &[PoolSet],
-        family: IpFamily,
-        paths: &[&Path],
-    ) -> BTreeSet<String> {
+    fn machines(&self, sets: &[PoolSet], family: IpFamily, paths: &[&Path]) -> BTreeSet<String> {
         let all = sets.iter().flat_map(|it| self.pools.addresses(it));
         let mut machines: BTreeSet<_> =
             all.filter(|ip| IpFamily::of(*ip) == family).map(|ip| ip.to_string()).collect();
-        if self.pools.backends.is_empty()
-            || sets.iter().any(|it| self.pools.has_strangers(it))
-        {
+        if self.pools.backends.is_empty() || sets.iter().any(|it| self.pools.has_strangers(it)) {
             let rules = self.rules_for(paths).filter(|rule| rule.shape.family() == family);
             machines.extend(rules.flat_map(|rule| self.machines_in(rule)));
         }

@@ -8,6 +8,7 @@ use super::{Pools, addresses, is_backend};
 use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::load_balancers::plan::task::Task;
 use crate::load_balancers::roster::Seating;
+use crate::load_balancers::spec::has_local_pools;
 
 impl<'a> Pools<'a> {
     /// The Nodes that are members for as long as they are backends.
@@ -28,9 +29,10 @@ impl<'a> Pools<'a> {
             let names: BTreeSet<_> = endpoints.iter().filter_map(|it| it.node.as_deref()).collect();
             return nodes.filter(|node| names.contains(node.name.as_str())).collect();
         }
-        // While the endpoints are not known the members stay, and an empty pool gets every Node.
-        let members: Vec<_> = nodes.clone().filter(|node| self.may_hold(set, node)).collect();
-        if members.iter().any(|node| node.backend) { members } else { nodes.collect() }
+        // While the endpoints are not known any Node may have one, unless the pools are about to go.
+        let service = self.view.cluster.services.get(service);
+        let is_local = service.is_some_and(|it| has_local_pools(it, self.view.config));
+        nodes.filter(|node| is_local || self.may_hold(set, node)).collect()
     }
 
     pub(super) fn backends_of(&self, set: &PoolSet) -> Vec<&'a Node> {

@@ -29,7 +29,13 @@ struct Edit<'a> {
 }
 
 impl<'a> Plan<'a> {
-    pub(super) fn hold_addresses(&self, set: &PoolSet, pools: &[&'a Pool<'a>], followers: &[&Task], mover: &mut Mover) {
+    pub(super) fn hold_addresses(
+        &self,
+        set: &PoolSet,
+        pools: &[&'a Pool<'a>],
+        followers: &[&Task],
+        mover: &mut Mover,
+    ) {
         let is_shared = set.local.is_none();
         if is_shared {
             self.await_assignment(mover);

@@ -46,7 +46,10 @@ impl Status {
 impl<'a> Plan<'a> {
     pub(in crate::load_balancers::plan) fn follow_nodes(&mut self, steps: &mut Steps) {
         let mut followers = BTreeMap::<PoolSet, Vec<&Task>>::new();
-        let own = self.tasks.iter().flat_map(|it| self.followed(it).into_iter().map(move |set| (set, it)));
+        let own = self
+            .tasks
+            .iter()
+            .flat_map(|it| self.followed(it).into_iter().map(move |set| (set, it)));
         for (set, task) in own.chain(self.bequests()) {
             followers.entry(set).or_default().push(task);
         }
@@ -57,7 +60,13 @@ impl<'a> Plan<'a> {
     }
 
     /// Keeps one set of pools in line. Guests do not wait for that.
-    pub(super) fn follow(&mut self, set: &PoolSet, followers: &[&Task], is_guest: bool, steps: &mut Steps) {
+    pub(super) fn follow(
+        &mut self,
+        set: &PoolSet,
+        followers: &[&Task],
+        is_guest: bool,
+        steps: &mut Steps,
+    ) {
         let Some(task) = followers.iter().min_by_key(|task| task.since) else { return };
         let status = Status { reaches_a_backend: true, ..Status::default() };
         let mut mover = Mover { view: self.view, task, steps, status, empties: false, is_guest };
@@ -85,8 +94,14 @@ impl<'a> Plan<'a> {
         task: &Task,
         steps: &mut Steps,
     ) -> Result<bool, Error> {
-        let mut mover =
-            Mover { view: self.view, task, steps, status: Status::default(), empties: true, is_guest: false };
+        let mut mover = Mover {
+            view: self.view,
+            task,
+            steps,
+            status: Status::default(),
+            empties: true,
+            is_guest: false,
+        };
         let pools: Vec<_> = self.pools.of(&placement.shared_pools()).collect();
         let is_empty = self.detach(&pools, &mut mover);
         mover.status.error.map_or(Ok(is_empty), Err)

@@ -172,7 +172,9 @@ impl<'a> Pools<'a> {
             for family in [IpFamily::V4, IpFamily::V6] {
                 let name = names::pool(&view.config.cluster, family);
                 let set = placement.shared_pools();
-                let Some(mut pool) = Pool::new(view, placement, set, family, &name) else { continue };
+                let Some(mut pool) = Pool::new(view, placement, set, family, &name) else {
+                    continue;
+                };
                 // The load balancer lists the holders, but one that was read or written later knows best.
                 if let Some(time) = view.state.read_at(&placement.id).min(newest) {
                     pool.correct::<Nic>(view, time);
@@ -190,7 +192,8 @@ impl<'a> Pools<'a> {
     /// Adds the pools of the `Local` Services that are due, or whose members the NSG has to name.
     fn add_local(&mut self, tasks: &[Task]) {
         let view = self.view;
-        let own = tasks.iter().flat_map(|it| it.paths.iter().chain(&view.footprint(it.prefix()).paths));
+        let own =
+            tasks.iter().flat_map(|it| it.paths.iter().chain(&view.footprint(it.prefix()).paths));
         let named = view.footprints.values().flat_map(|footprint| &footprint.paths);
         let paths = own.chain(named.filter(|path| path.route.node_port().is_some()));
         let used = paths.filter(|path| path.local.is_some()).map(|path| path.pools());
@@ -289,7 +292,13 @@ impl<'a> Pools<'a> {
 }
 
 impl<'a> Pool<'a> {
-    fn new(view: &View<'a>, placement: &'a Placement, set: PoolSet, family: IpFamily, name: &Name) -> Option<Self> {
+    fn new(
+        view: &View<'a>,
+        placement: &'a Placement,
+        set: PoolSet,
+        family: IpFamily,
+        name: &Name,
+    ) -> Option<Self> {
         let id = placement.pool(name);
         let balancer = view.state.any::<LoadBalancer>(&placement.id)?;
         let versions = view.state.versions::<LoadBalancer>(&placement.id).into_iter();

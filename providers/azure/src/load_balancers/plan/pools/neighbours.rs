@@ -39,7 +39,8 @@ impl Pools<'_> {
             pool.is_settled && own.any(|ip| pool.ips.get(&ip) != Some(&true))
         };
         let is_awaited = |set: &PoolSet| {
-            let mut heirs = self.backends_of(set).into_iter().filter(|it| assignment.has(entry, it));
+            let mut heirs =
+                self.backends_of(set).into_iter().filter(|it| assignment.has(entry, it));
             heirs.any(|node| self.of(set).any(|pool| lacks(pool, node)))
         };
         self.neighbours().filter(is_awaited).collect()
@@ -101,16 +102,20 @@ impl<'a> Plan<'a> {
         for set in pools.neighbours().filter(|set| pools.of(set).all(|it| it.holders.is_empty())) {
             let claimants = pools.claimants(&set);
             let is_beside = |task: &Task| {
-                self.view.footprint(task.prefix()).paths.iter().any(|path| {
-                    path.local.is_some() && path.placement == set.placement
-                })
+                self.view
+                    .footprint(task.prefix())
+                    .paths
+                    .iter()
+                    .any(|path| path.local.is_some() && path.placement == set.placement)
             };
-            let guests = tasks.iter().filter(|(it, entry)| claimants.contains(entry) || is_beside(it));
+            let guests =
+                tasks.iter().filter(|(it, entry)| claimants.contains(entry) || is_beside(it));
             let guests: Vec<_> = guests.map(|(task, _)| *task).collect();
             if !guests.is_empty() && !self.members.contains_key(&set) {
                 self.follow(&set, &guests, true, steps);
             }
-            if let Some(status) = self.members.get(&set).filter(|it| it.is_changing || it.incomplete)
+            if let Some(status) =
+                self.members.get(&set).filter(|it| it.is_changing || it.incomplete)
             {
                 let delay = status.due.unwrap_or(SOON);
                 self.revisits.extend(guests.iter().map(|task| (task.uid(), delay)));

@@ -1,0 +1,93 @@
+//! Protects the private address that a Service carries from one load balancer to another.
+//!
+//! In between the address is free, and Azure would give it to the next frontend that asks for any.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use cloud_api::{Service, Uid, Want};
+
+use super::Plan;
+use super::balancer::Diff;
+use super::steps::Steps;
+use super::task::Task;
+use super::view::View;
+use crate::load_balancers::spec::Spec;
+use crate::resource::Resource;
+use crate::resource::load_balancer::LoadBalancer;
+use crate::resource::network::IpAllocationMethod;
+
+/// How long a new frontend waits for a move that has stalled. It may never go on.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// The internal Services whose addresses are between two frontends, or about to be.
+#[derive(Default)]
+pub(super) struct Carriers<'a> {
+    services: BTreeSet<&'a Uid>,
+    /// Whether any of them is being worked on.
+    is_moving: bool,
+}
+
+impl<'a> Carriers<'a> {
+    pub(super) fn new(plan: &Plan<'a>) -> Self {
+        let view = plan.view;
+        let needs_address = |task: &&Task| {
+            task.spec().is_some_and(|spec| spec.internal) && task.addresses.contains(&None)
+        };
+        let due: Vec<_> = plan.active().into_iter().filter(needs_address).collect();
+        if !view.config.has_several_balancers() || due.is_empty() {
+            return Self::default();
+        }
+        let held = held_addresses(view);
+        let services = view.cluster.services.values().filter(|it| has_let_go(view, it, &held));
+        let mut services: BTreeSet<_> = services.map(|service| &service.uid).collect();
+        let is_letting_go = |task: &&&Task| {
+            task.spec().is_some_and(|it| !it.givers.is_empty() && plan.may_hand_over(task, it))
+        };
+        services.extend(due.iter().filter(is_letting_go).map(|task| task.uid()));
+        Self { is_moving: due.iter().any(|task| services.contains(task.uid())), services }
+    }
+
+    /// Whether the Service's new frontends have to wait, since Azure would choose their addresses.
+    pub(super) fn hold_back(&self, task: &Task, diff: &Diff, steps: &mut Steps) -> bool {
+        let dynamic = Some(IpAllocationMethod::Dynamic);
+        if self.services.is_empty()
+            || self.services.contains(task.uid())
+            || diff.frontends.iter().all(|frontend| frontend.allocation != dynamic)
+        {
+            return false;
+        }
+        let deadline = task.since + PATIENCE;
+        if deadline > steps.pass.now {
+            steps.wake_at(deadline);
+        }
+        self.is_moving || deadline > steps.pass.now
+    }
+}
+
+/// The addresses that some frontend has on both sides of any write.
+fn held_addresses(view: &View) -> BTreeSet<String> {
+    let addresses = |balancer: Option<&Resource<LoadBalancer>>| -> BTreeSet<String> {
+        let frontends = balancer.into_iter().flat_map(|it| it.frontends.iter());
+        frontends.filter_map(|frontend| view.frontend_address(frontend)).collect()
+    };
+    let mut held = BTreeSet::new();
+    for placement in &view.placements {
+        let versions = view.state.versions(&placement.id).into_iter().map(addresses);
+        held.extend(versions.reduce(|a, b| &a & &b).unwrap_or_default());
+    }
+    held
+}
+
+/// Whether the status of an internal Service has an address that no frontend surely has.
+fn has_let_go(view: &View, service: &Service, held: &BTreeSet<String>) -> bool {
+    let status = service.ingress.iter().map(ToString::to_string);
+    let loose: Vec<_> = status.filter(|address| !held.contains(address)).collect();
+    let is_own = |spec: Spec| {
+        let more: Vec<_> = spec.additional_ips.iter().map(ToString::to_string).collect();
+        spec.internal && loose.iter().any(|address| !more.contains(address))
+    };
+    service.want == Want::Present
+        && !loose.is_empty()
+        && Spec::parse(service, view.config).0.is_ok_and(is_own)
+}
