@@ -81,7 +81,7 @@ impl<'a> Annotations<'a> {
 
     /// The names and values of the annotations that are nearly called `name`: in another case,
     /// under another prefix, or with up to two wrong letters.
-    pub fn misspellings_of(&self, name: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
+    pub fn misspellings_of(self, name: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
         let stem = |name: &str| name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let wanted = stem(name);
         let is_near = move |other: String| {

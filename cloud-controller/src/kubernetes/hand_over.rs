@@ -119,7 +119,8 @@ impl Holds {
         self.bound = bound;
         let stale = self.views.values().filter(|view| self.hold(view) != view.hold);
         let stale: Vec<_> = stale.cloned().collect();
-        let delta = |view: Arc<_>| Delta { old: Some(view.clone()), new: Some(self.put(view)) };
+        let delta =
+            |view: Arc<ServiceView>| Delta { old: Some(view.clone()), new: Some(self.put(view)) };
         stale.into_iter().map(delta).collect()
     }
 }

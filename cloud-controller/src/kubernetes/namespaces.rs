@@ -132,7 +132,8 @@ impl Labeller {
             self.labels.0.get(&view.service.namespace) != view.service.namespace_labels.as_ref()
         };
         let stale: Vec<_> = self.views.values().filter(is_stale).cloned().collect();
-        let delta = |view: Arc<_>| Delta { old: Some(view.clone()), new: Some(self.put(view)) };
+        let delta =
+            |view: Arc<ServiceView>| Delta { old: Some(view.clone()), new: Some(self.put(view)) };
         stale.into_iter().map(delta).collect()
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use cloud_api::{ConfigFile, Endpoint, Service, TrafficPolicy};
 use cloud_mocks::azure::Kind;
-use cloud_mocks::cloud::Machine;
+use cloud_mocks::cloud::{Machine, MockCloud};
 use serde_json::{Value, json};
 
 use crate::{Rig, annotated, rig_with};
