@@ -57,6 +57,8 @@ struct Plan<'a> {
     members: BTreeMap<PoolSet, pools::Status>,
     /// When each Service has to look again at pools that are not its own.
     revisits: BTreeMap<&'a Uid, Duration>,
+    /// Whether all Services wait for the VM sets of the Nodes to be read.
+    awaits_machines: bool,
     /// The Services that cannot go on.
     errors: BTreeMap<&'a Uid, Error>,
 }
@@ -92,6 +94,7 @@ pub(super) fn next(
         unconfirmed: BTreeSet::new(),
         members: BTreeMap::new(),
         revisits: BTreeMap::new(),
+        awaits_machines: false,
         errors: BTreeMap::new(),
     };
     plan.confirm_public_ips(&mut steps);

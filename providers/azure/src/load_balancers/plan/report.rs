@@ -52,7 +52,8 @@ impl Plan<'_> {
             let report = self.report_on(task, is_done, &members);
             // Waiting for a member that has failed would be in vain.
             let is_stuck = report.state.is_err() && task.error.is_none();
-            if members.iter().any(|it| it.working) || (!is_done && !has_stopped && !is_stuck) {
+            let is_working = self.awaits_machines || members.iter().any(|it| it.working);
+            if is_working || (!is_done && !has_stopped && !is_stuck) {
                 next.waiting.insert(task.uid().clone());
             }
             next.reports.insert(task.uid().clone(), report);

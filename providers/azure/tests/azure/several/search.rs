@@ -104,7 +104,9 @@ fn forget_past(facts: &mut Facts) {
 }
 
 fn scenario() -> Scenario<MockAzure> {
-    let dress = |service: &mut Service| drop(service.namespace_labels.get_or_insert_default());
+    let dress = |service: &mut Service| {
+        service.namespace_labels.get_or_insert_default();
+    };
     let target = Target { rig: || Box::pin(rig()), launch, dress, impact: crate::search::moves };
     let layout = Layout { may_move, keeps, decide, forget_past };
     Scenario::on(target).with_layout(layout).given(add_residents)

@@ -86,7 +86,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Notes that it is not known yet which load balancer some Node belongs to.
-    fn await_assignment(&self, mover: &mut Mover) {
+    pub(super) fn await_assignment(&self, mover: &mut Mover) {
         match self.pools.is_assigned() {
             Ok(true) => return,
             Ok(false) => drop(mover.await_call(MACHINES)),

@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use cloud_api::{IpFamily, Node, Result, Want};
 
-use super::{Pool, Pools, addresses};
+use super::moves::Mover;
+use super::{Pool, Pools, Status, addresses};
 use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::load_balancers::plan::Plan;
 use crate::load_balancers::plan::steps::Steps;
@@ -96,8 +97,16 @@ impl<'a> Plan<'a> {
         let pools = self.pools;
         let staying = self.tasks.iter().filter(|task| task.service.want == Want::Present);
         let tasks: Vec<_> = staying.filter_map(|it| Some((it, pools.entry_of(it)?))).collect();
-        if pools.is_assigned() != Ok(true) {
-            self.revisits.extend(tasks.iter().map(|(task, _)| (task.uid(), SOON)));
+        // Which Nodes stray is known only once their machines are.
+        if let Some((task, _)) = tasks.first() {
+            let status = Status::default();
+            let mut mover =
+                Mover { view: self.view, task, steps, status, empties: false, is_guest: true };
+            self.await_assignment(&mut mover);
+            self.awaits_machines = mover.status.working;
+            if let Some(delay) = mover.status.due {
+                self.revisits.extend(tasks.iter().map(|(task, _)| (task.uid(), delay)));
+            }
         }
         for set in pools.neighbours().filter(|set| pools.of(set).all(|it| it.holders.is_empty())) {
             let claimants = pools.claimants(&set);
