@@ -58,6 +58,8 @@ pub(crate) struct State {
     failures: BTreeMap<Id, (Instant, Error)>,
     /// By load balancer, the resource whose state stopped its last write, and when.
     pub(super) blockers: BTreeMap<Id, (Id, Instant)>,
+    /// When a call last failed.
+    pub(super) failed_at: Option<Instant>,
 }
 
 impl State {
@@ -180,6 +182,9 @@ impl State {
         result: Result<Reply>,
         lag: Duration,
     ) {
+        if result.is_err() {
+            self.failed_at = Some(Instant::now());
+        }
         match (call, result) {
             (Call::Write(write), result) => self.fold_write(write, result),
             (Call::Get(id, _), Ok(Reply::Resource(doc))) => self.fold_read(id, doc.into(), began),

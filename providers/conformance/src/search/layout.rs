@@ -12,8 +12,8 @@ pub struct Layout {
     /// Whether going from one spec to the other may move the Service to another load balancer. It
     /// is then not reached for a while, and must come back at the same address.
     pub may_move: fn(&Service, &Service) -> bool,
-    /// Whether a backend that the Service reaches has to stay behind it.
-    pub keeps: fn(&Service, &Node, &[Endpoint]) -> bool,
+    /// Whether a backend that the Service reaches has to stay behind it, through all of these specs.
+    pub keeps: fn(&[Service], &Node, &[Endpoint]) -> bool,
     /// Leaves a Service one load balancer, if it has a choice. That choice depends on the past, so
     /// a history ends without any.
     pub decide: fn(&mut Service),
@@ -22,7 +22,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The Nodes, of which only those count as backends that each of the specs keeps.
+    /// The Nodes, of which only those count as backends that the specs keep.
     pub(super) fn nodes_for(
         &self,
         specs: &[Service],
@@ -31,7 +31,7 @@ impl Layout {
     ) -> Vec<Arc<Node>> {
         let mut nodes = nodes.to_vec();
         for node in &mut nodes {
-            if !specs.iter().all(|spec| (self.keeps)(spec, node, endpoints)) {
+            if !(self.keeps)(specs, node, endpoints) {
                 Arc::make_mut(node).backend = false;
             }
         }

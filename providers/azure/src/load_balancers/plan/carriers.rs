@@ -5,20 +5,25 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use cloud_api::{Service, Uid, Want};
+use cloud_api::{Scope, Service, Uid, Want};
+use cloud_kit::Pass;
+use tokio::time::Instant;
 
 use super::Plan;
 use super::balancer::Diff;
 use super::steps::Steps;
 use super::task::Task;
 use super::view::View;
+use crate::load_balancers::Wanted;
 use crate::load_balancers::spec::Spec;
 use crate::resource::Resource;
 use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::network::IpAllocationMethod;
 
-/// How long a new frontend waits for a move that has stalled. It may never go on.
+/// How long a new frontend waits for the retry of a move that has failed. It may never go on.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// The same in all, however often calls fail.
+const LONGEST_WAIT: Duration = Duration::from_secs(300);
 
 /// The internal Services whose addresses are between two frontends, or about to be.
 #[derive(Default)]
@@ -26,10 +31,11 @@ pub(super) struct Carriers<'a> {
     services: BTreeSet<&'a Uid>,
     /// Whether any of them is being worked on.
     is_moving: bool,
+    failed_at: Option<Instant>,
 }
 
 impl<'a> Carriers<'a> {
-    pub(super) fn new(plan: &Plan<'a>) -> Self {
+    pub(super) fn new(plan: &Plan<'a>, pass: &Pass<Wanted>) -> Self {
         let view = plan.view;
         let needs_address = |task: &&Task| {
             task.spec().is_some_and(|spec| spec.internal) && task.addresses.contains(&None)
@@ -45,7 +51,10 @@ impl<'a> Carriers<'a> {
             task.spec().is_some_and(|it| !it.givers.is_empty() && plan.may_hand_over(task, it))
         };
         services.extend(due.iter().filter(is_letting_go).map(|task| task.uid()));
-        Self { is_moving: due.iter().any(|task| services.contains(task.uid())), services }
+        // One that waits for a read is not among the plan's tasks.
+        let mut syncing = pass.tasks().filter(|it| it.scope == Scope::Everything);
+        let is_moving = syncing.any(|it| services.contains(&it.service.uid));
+        Self { services, is_moving, failed_at: view.state.failed_at }
     }
 
     /// Whether the Service's new frontends have to wait, since Azure would choose their addresses.
@@ -57,7 +66,8 @@ impl<'a> Carriers<'a> {
         {
             return false;
         }
-        let deadline = task.since + PATIENCE;
+        let stalled_at = self.failed_at.map_or(task.since, |at| at.max(task.since));
+        let deadline = (stalled_at + PATIENCE).min(task.since + LONGEST_WAIT);
         if deadline > steps.pass.now {
             steps.wake_at(deadline);
         }

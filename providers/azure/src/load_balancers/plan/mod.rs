@@ -102,7 +102,7 @@ pub(super) fn next(
     plan.follow_nodes(&mut steps);
     plan.write_nsg(&mut steps);
     plan.write_private_links(&mut steps);
-    let carriers = Carriers::new(&plan);
+    let carriers = Carriers::new(&plan, pass);
     for placement in &view.placements {
         plan.write_balancer(placement, &carriers, &mut steps);
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::balancer::{Diff, remove_frontend};
 use super::carriers::Carriers;
-use super::nsg::Removal;
+use super::nsg::{Addition, Removal};
 use super::steps::{Changes, Steps};
 use super::task::Task;
 use super::{Plan, public_ip};
@@ -77,8 +77,16 @@ impl<'a> Plan<'a> {
 
     /// All of a Service's entries go in, or none.
     fn add_entries(&self, task: Option<&Task>, draft: &mut Resource<Nsg>) -> Result<Vec<Change>> {
+        // The entries for the pools of other Services are no part of a dry run for these.
+        let is_elsewhere = |it: &Addition| {
+            self.view.dry_run
+                && self.view.config.has_several_balancers()
+                && it.task.is_none()
+                && !it.in_use_on.iter().any(|set| self.members.contains_key(set))
+        };
         let own =
             self.nsg.additions.iter().filter(|it| it.task.map(Task::uid) == task.map(Task::uid));
+        let own = own.filter(|it| !is_elsewhere(it));
         let mut changes = Vec::new();
         let mut trial = None;
         for addition in own {

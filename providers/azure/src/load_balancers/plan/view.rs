@@ -24,7 +24,7 @@ pub(super) struct View<'a> {
     /// people's frontends.
     pub footprints: BTreeMap<Name, Footprint<'a>>,
     nothing: Footprint<'a>,
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 impl<'a> View<'a> {

@@ -90,7 +90,8 @@ async fn a_load_balancer_takes_its_nodes_when_it_comes_and_gives_them_back_when_
     let mut report = rig.apply(&api).await;
     while report.members_due.is_some() {
         tokio::time::sleep(report.members_due.unwrap()).await;
-        let mut reports = rig.sync(&[api.uid.clone()], Mode::Apply, Scope::Members).await;
+        let mut reports =
+            rig.sync(std::slice::from_ref(&api.uid), Mode::Apply, Scope::Members).await;
         report = reports.remove(&api.uid).unwrap();
     }
     assert_eq!([reached(&rig, &web), reached(&rig, &api)], [names(&[&first]), names(&[&second])]);
@@ -100,6 +101,25 @@ async fn a_load_balancer_takes_its_nodes_when_it_comes_and_gives_them_back_when_
     assert_eq!(reached(&rig, &web), names(&[&first, &second]));
     assert!(rig.cloud.get("loadBalancers/blue").is_null());
     rig.assert_settled().await;
+}
+
+#[tokio::test]
+async fn a_node_on_its_way_to_a_new_load_balancer_is_no_drift_of_the_old_one() {
+    let (rig, [first, second]) = two().await;
+    let (web, api) = (on("web", "prod", &[NO_FLOATING_IP]), on("api", "blue", &[]));
+    rig.apply(&web).await;
+    rig.cloud.tap().inject(|call| {
+        (call.write && call.operation.contains("backendAddressPools"))
+            .then_some(Fault::Refuse(Refusal::Denied))
+    });
+    assert!(rig.try_apply(&api).await.state.is_err());
+    assert_eq!(reached(&rig, &web), names(&[&first, &second]));
+
+    let check = rig.sync(std::slice::from_ref(&web.uid), Mode::DryRun, Scope::Everything).await;
+    let plan = rig.sync(&rig.uids(), Mode::DryRun, Scope::Everything).await;
+
+    assert_eq!(check[&web.uid].changes, []);
+    assert!(format!("{:?}", plan[&web.uid].changes).contains(&second.ip), "{plan:?}");
 }
 
 #[tokio::test]

@@ -73,6 +73,32 @@ async fn a_burst_is_spread_evenly_with_one_write_of_each_load_balancer() {
     assert_eq!(rig.cloud.tap().count("PUT loadBalancers"), 4);
 }
 
+/// With 50 ms for a call and 1 s for an operation, on the paused clock.
+#[tokio::test]
+async fn four_load_balancers_take_300_services_as_soon_as_one_takes_75() {
+    let fill = async |names: &[&str], annotations: &[(&str, &str)]| {
+        let entries: Vec<_> = names.iter().map(|name| (*name, json!({}))).collect();
+        let rig = rig_with(keys(&entries)).await;
+        for name in names {
+            add_to_set(&rig, name);
+        }
+        rig.cloud.tap().set_latency(Duration::from_millis(50));
+        let put = |n| rig.put(&annotated(&format!("web-{n}"), &[80], annotations));
+        let (due, started) = ((0..75 * names.len()).map(put).collect::<Vec<_>>(), Instant::now());
+        assert!(rig.settle(&due).await.values().all(|report| report.state.is_ok()));
+        let elapsed = started.elapsed();
+        tokio::time::resume();
+        elapsed.as_secs_f64()
+    };
+    for annotations in [&[][..], &[INTERNAL]] {
+        let one = fill(&["prod"], annotations).await;
+        let four = fill(&["prod", "a", "b", "c"], annotations).await;
+
+        println!("{four:.2} s against {one:.2} s with {annotations:?}");
+        assert!(four <= 1.5 * one);
+    }
+}
+
 #[tokio::test]
 async fn a_selector_that_matches_beats_a_load_balancer_without_one() {
     let rig = selecting().await;

@@ -74,14 +74,22 @@ fn may_move(old: &Service, new: &Service) -> bool {
     choices(old).iter().any(|name| !choices(new).contains(name))
 }
 
-/// Only `prod` loses Nodes, when their own load balancer comes.
-fn keeps(service: &Service, node: &Node, endpoints: &[Endpoint]) -> bool {
-    if service.traffic_policy != TrafficPolicy::Cluster {
-        return endpoints.iter().any(|endpoint| endpoint.node.as_ref() == Some(&node.name));
-    }
-    let has_other_home = node.labels.get("home").is_some_and(|home| home != "prod")
-        || NAMES[1..].iter().any(|name| node.name.starts_with(name));
-    !has_other_home || !choices(service).contains(&"prod")
+/// The load balancer that has the Node whenever it exists.
+fn home(node: &Node) -> &str {
+    let of_set = || NAMES.into_iter().find(|name| node.name.starts_with(name));
+    node.labels.get("home").or_else(of_set).unwrap_or("prod")
+}
+
+/// Of the shared pools only those of `prod` lose Nodes, when their own load balancer comes. A
+/// change of the traffic policy keeps only the Nodes that are surely in both pools.
+fn keeps(specs: &[Service], node: &Node, endpoints: &[Endpoint]) -> bool {
+    let is_local = |spec: &Service| spec.traffic_policy != TrafficPolicy::Cluster;
+    let has_pod = endpoints.iter().any(|endpoint| endpoint.node.as_ref() == Some(&node.name));
+    specs.iter().all(|spec| match choices(spec) {
+        _ if is_local(spec) => has_pod,
+        choices if specs.iter().any(is_local) => choices == [home(node)],
+        choices => home(node) == "prod" || !choices.contains(&"prod"),
+    })
 }
 
 fn decide(service: &mut Service) {

@@ -60,7 +60,7 @@ impl<'a> Survey<'a> {
                 } else if shape.denies_all() {
                     removal.tasks = self.owners_in_deny_all(address, &nodes);
                 } else {
-                    removal.tasks = self.owners_of_node_ports(rule, &nodes);
+                    removal.tasks = self.owners_of_node_ports(rule, address, &nodes);
                 }
                 if !removal.tasks.is_empty() && seen.insert((&shape.name, address)) {
                     removals.push(removal);
@@ -105,16 +105,29 @@ impl<'a> Survey<'a> {
     }
 
     /// The due Services on whose account a machine leaves a rule for node ports.
-    fn owners_of_node_ports(&self, rule: &Rule, nodes: &BTreeSet<String>) -> Vec<&'a Task<'a>> {
+    fn owners_of_node_ports(
+        &self,
+        rule: &Rule,
+        address: &str,
+        nodes: &BTreeSet<String>,
+    ) -> Vec<&'a Task<'a>> {
         let uses_it =
             |it: &Footprint| it.paths.iter().any(|path| rule.shape.touches_node_port(&path.route));
         let users: Vec<_> = self.view.footprints.iter().filter(|(_, it)| uses_it(it)).collect();
         if !users.is_empty() {
             let due = users.iter().filter_map(|(prefix, _)| self.tasks.get(prefix).copied());
             let mut due: Vec<_> = due.collect();
-            // A Node leaves one of several load balancers when a Service brings another about.
-            if due.is_empty() && self.view.config.has_several_balancers() {
-                due.extend(self.tasks.values().copied().find(|task| !task.has_failed));
+            let mut paths = users.iter().flat_map(|(_, footprint)| &footprint.paths);
+            let Some(ip) = address.parse().ok().filter(|_| paths.all(|it| it.local.is_none()))
+            else {
+                return due;
+            };
+            // A Node leaves the shared pools of one load balancer when a Service brings its own about.
+            if self.pools.is_left_alone(&ip) {
+                due.clear();
+            } else if due.is_empty() && !self.view.dry_run {
+                let causes = |task: &&Task| !task.has_failed && self.pools.is_host_of(task, &ip);
+                due.extend(self.tasks.values().copied().filter(causes));
             }
             return due;
         }
@@ -144,7 +157,7 @@ impl<'a> Survey<'a> {
         let mut owners = Vec::new();
         for rule in self.newest().filter(|it| is_managed(it.resource) && !it.shape.denies_all()) {
             if rule.destinations.contains(address) {
-                owners.extend(self.owners_of_node_ports(rule, nodes));
+                owners.extend(self.owners_of_node_ports(rule, address, nodes));
             }
         }
         let is_unlisted = |it: &Footprint| {

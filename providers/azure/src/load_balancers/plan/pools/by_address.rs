@@ -70,7 +70,9 @@ impl<'a> Plan<'a> {
             // belong elsewhere, only a draining Node that is the last of a shared pool stays.
             let may_go = |ip: &&IpAddr| {
                 let is_last = is_shared && draining.contains(ip);
-                reached || !joining.is_empty() || (backends.is_empty() && !is_last)
+                let is_replaced = reached || !joining.is_empty();
+                (is_replaced || (backends.is_empty() && !is_last))
+                    && !(is_shared && self.pools.is_left_alone(ip))
             };
             for ip in pool.ips.keys().filter(|ip| !wanted.contains_key(ip)).filter(may_go) {
                 if !pool.is_probed || !draining.contains(ip) {

@@ -82,6 +82,8 @@ pub(super) struct Pools<'a> {
     pub emptied: BTreeSet<Id>,
     /// `None` if there is one load balancer.
     assignment: Option<Assignment<'a>>,
+    /// See [`Pools::hosts`].
+    hosts: BTreeMap<IpAddr, (usize, bool)>,
     all: BTreeMap<PoolSet, Vec<Pool<'a>>>,
     /// The Nodes by their holders.
     nodes: BTreeMap<&'a Id, &'a Node>,
@@ -152,6 +154,7 @@ impl<'a> Pools<'a> {
             backends: nodes.clone().filter(|node| is_backend(view.config, node)).collect(),
             assignment: several.then(|| Assignment::new(view, tasks, &emptied)),
             emptied,
+            hosts: BTreeMap::new(),
             all: BTreeMap::new(),
             nodes: BTreeMap::new(),
             located: true,
@@ -184,6 +187,7 @@ impl<'a> Pools<'a> {
             }
         }
         if several {
+            pools.hosts = pools.hosts(tasks);
             pools.add_local(tasks);
         }
         pools

@@ -1,8 +1,10 @@
 //! The pools of other load balancers, which gain and lose Nodes as a Service's own comes and goes.
 //!
-//! Their Services are not due for that, so the Service that causes the change sees to it.
+//! Their Services are not due for that, so the Service that causes the change sees to it. A dry run
+//! for other Services passes over such a change, which would otherwise count as their drift.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::time::Duration;
 
 use cloud_api::{IpFamily, Node, Result, Want};
@@ -45,6 +47,30 @@ impl Pools<'_> {
             heirs.any(|node| self.of(set).any(|pool| lacks(pool, node)))
         };
         self.neighbours().filter(is_awaited).collect()
+    }
+
+    /// By address, the entry that each Node belongs to and whether a due Service is on it.
+    pub(super) fn hosts(&self, tasks: &[Task]) -> BTreeMap<IpAddr, (usize, bool)> {
+        let Some(assignment) = &self.assignment else { return BTreeMap::new() };
+        let due: BTreeSet<_> = tasks.iter().filter_map(|task| self.entry_of(task)).collect();
+        let mut all = BTreeMap::new();
+        for node in self.view.cluster.nodes.iter().filter(|node| node.backend) {
+            if let Some(entry) = assignment.seats.get(node.name.as_str()) {
+                all.extend(addresses(node).map(|ip| (ip, (*entry, due.contains(entry)))));
+            }
+        }
+        all
+    }
+
+    /// Whether this is a dry run, and the address is that of a Node which belongs to a load
+    /// balancer without a due Service. One that is not due may be bringing it in or passing it on.
+    pub(in crate::load_balancers::plan) fn is_left_alone(&self, ip: &IpAddr) -> bool {
+        self.view.dry_run && self.hosts.get(ip).is_some_and(|(_, is_due)| !is_due)
+    }
+
+    /// Whether the address is that of a Node which belongs to the Service's load balancer.
+    pub(in crate::load_balancers::plan) fn is_host_of(&self, task: &Task, ip: &IpAddr) -> bool {
+        self.hosts.get(ip).is_some_and(|(entry, _)| self.entry_of(task) == Some(*entry))
     }
 
     /// The other entries that members of the pools belong to.
@@ -108,6 +134,8 @@ impl<'a> Plan<'a> {
                 self.revisits.extend(tasks.iter().map(|(task, _)| (task.uid(), delay)));
             }
         }
+        let unpaused = self.view.cluster.services.values().filter(|service| !service.paused);
+        let tends_beside = !self.view.dry_run || unpaused.count() == self.tasks.len();
         for set in pools.neighbours().filter(|set| pools.of(set).all(|it| it.holders.is_empty())) {
             let claimants = pools.claimants(&set);
             let is_beside = |task: &Task| {
@@ -117,8 +145,9 @@ impl<'a> Plan<'a> {
                     .iter()
                     .any(|path| path.local.is_some() && path.placement == set.placement)
             };
-            let guests =
-                tasks.iter().filter(|(it, entry)| claimants.contains(entry) || is_beside(it));
+            let guests = tasks
+                .iter()
+                .filter(|(it, entry)| claimants.contains(entry) || (tends_beside && is_beside(it)));
             let guests: Vec<_> = guests.map(|(task, _)| *task).collect();
             if !guests.is_empty() && !self.members.contains_key(&set) {
                 self.follow(&set, &guests, true, steps);
