@@ -8,6 +8,11 @@
 # For the serviceNamespaceSelector of a load balancer.
 - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
 {{- end }}
+{{- if (.Values.externalLoadBalancers).enabled }}
+- {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+- {apiGroups: [""], resources: [pods/status], verbs: [patch]}
+- {apiGroups: [elbv2.k8s.aws], resources: [targetgroupbindings], verbs: [list]}
+{{- end }}
 # For callers of /metrics.
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
