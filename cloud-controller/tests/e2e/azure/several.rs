@@ -51,7 +51,7 @@ async fn comes_to(world: &World<MockAzure>, service: &Exposed, balancer: &str) {
 async fn a_service_follows_its_labels_and_those_of_its_namespace_and_keeps_its_address() {
     let world = world().await;
     let (config, _) = set_up(&world).await;
-    let controller = Process::spawn(&mut world.command_with_config(&config));
+    let mut controller = Process::spawn(&mut world.command_with_config(&config));
     let web = world.create("web", json!({})).await;
     let refusal = world.event("web", "SyncLoadBalancerFailed").await;
     assert!(refusal.contains("list and watch namespaces"), "{refusal}");

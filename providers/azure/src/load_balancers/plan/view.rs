@@ -25,10 +25,14 @@ pub(super) struct View<'a> {
     pub footprints: BTreeMap<Name, Footprint<'a>>,
     nothing: Footprint<'a>,
     pub dry_run: bool,
+    /// Whether this is a dry run for only some Services, with several load balancers. What differs
+    /// for no reason of theirs may be the work of another that is being synced.
+    pub is_partial_check: bool,
 }
 
 impl<'a> View<'a> {
     pub(super) fn new(config: &'a Config, pass: &Pass<'a, Wanted>, state: &'a State) -> Self {
+        let unpaused = pass.cluster.services.values().filter(|service| !service.paused);
         let mut view = Self {
             config,
             cluster: pass.cluster,
@@ -37,6 +41,9 @@ impl<'a> View<'a> {
             footprints: BTreeMap::new(),
             nothing: Footprint::default(),
             dry_run: pass.mode != Mode::Apply,
+            is_partial_check: pass.mode != Mode::Apply
+                && config.has_several_balancers()
+                && pass.tasks().count() < unpaused.count(),
         };
         view.footprints = footprint::survey(&view, pass.tasks());
         view

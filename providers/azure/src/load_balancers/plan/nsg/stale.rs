@@ -186,7 +186,7 @@ impl<'a> Survey<'a> {
     /// Who removes what no Service accounts for. It may be a leaving Service's, so all those do.
     fn anybody(&self) -> Vec<&'a Task<'a>> {
         let leavers: Vec<_> = self.tasks.values().copied().filter(|task| task.leaves()).collect();
-        if !leavers.is_empty() {
+        if !leavers.is_empty() || self.view.is_partial_check {
             return leavers;
         }
         self.tasks.values().copied().filter(|task| !task.follows()).collect()

@@ -134,8 +134,7 @@ impl<'a> Plan<'a> {
                 self.revisits.extend(tasks.iter().map(|(task, _)| (task.uid(), delay)));
             }
         }
-        let unpaused = self.view.cluster.services.values().filter(|service| !service.paused);
-        let tends_beside = !self.view.dry_run || unpaused.count() == self.tasks.len();
+        let tends_beside = !self.view.is_partial_check;
         for set in pools.neighbours().filter(|set| pools.of(set).all(|it| it.holders.is_empty())) {
             let claimants = pools.claimants(&set);
             let is_beside = |task: &Task| {
