@@ -4,6 +4,10 @@
 - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
 - {apiGroups: [""], resources: [nodes/status, services/status], verbs: [patch]}
 - {apiGroups: [""], resources: [events], verbs: [create, patch]}
+{{- if eq .Values.provider "azure" }}
+# For the serviceNamespaceSelector of a load balancer.
+- {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+{{- end }}
 {{- if (.Values.externalLoadBalancers).enabled }}
 - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
 - {apiGroups: [""], resources: [pods/status], verbs: [patch]}

@@ -60,7 +60,7 @@ impl<'a> Survey<'a> {
                 } else if shape.denies_all() {
                     removal.tasks = self.owners_in_deny_all(address, &nodes);
                 } else {
-                    removal.tasks = self.owners_of_node_ports(rule, &nodes);
+                    removal.tasks = self.owners_of_node_ports(rule, address, &nodes);
                 }
                 if !removal.tasks.is_empty() && seen.insert((&shape.name, address)) {
                     removals.push(removal);
@@ -105,15 +105,31 @@ impl<'a> Survey<'a> {
     }
 
     /// The due Services on whose account a machine leaves a rule for node ports.
-    fn owners_of_node_ports(&self, rule: &Rule, nodes: &BTreeSet<String>) -> Vec<&'a Task<'a>> {
+    fn owners_of_node_ports(
+        &self,
+        rule: &Rule,
+        address: &str,
+        nodes: &BTreeSet<String>,
+    ) -> Vec<&'a Task<'a>> {
         let uses_it =
             |it: &Footprint| it.paths.iter().any(|path| rule.shape.touches_node_port(&path.route));
         let users: Vec<_> = self.view.footprints.iter().filter(|(_, it)| uses_it(it)).collect();
         if !users.is_empty() {
-            return users
-                .iter()
-                .filter_map(|(prefix, _)| self.tasks.get(prefix).copied())
-                .collect();
+            let due = users.iter().filter_map(|(prefix, _)| self.tasks.get(prefix).copied());
+            let mut due: Vec<_> = due.collect();
+            let mut paths = users.iter().flat_map(|(_, footprint)| &footprint.paths);
+            let Some(ip) = address.parse().ok().filter(|_| paths.all(|it| it.local.is_none()))
+            else {
+                return due;
+            };
+            // A Node leaves the shared pools of one load balancer when a Service brings its own about.
+            if self.pools.is_left_alone(&ip) {
+                due.clear();
+            } else if due.is_empty() && !self.view.dry_run {
+                let causes = |task: &&Task| !task.has_failed && self.pools.is_host_of(task, &ip);
+                due.extend(self.tasks.values().copied().filter(causes));
+            }
+            return due;
         }
         let has_ports = |service: &Service| {
             let mut ports = service.ports.iter().filter_map(|port| port.node_port);
@@ -141,7 +157,7 @@ impl<'a> Survey<'a> {
         let mut owners = Vec::new();
         for rule in self.newest().filter(|it| is_managed(it.resource) && !it.shape.denies_all()) {
             if rule.destinations.contains(address) {
-                owners.extend(self.owners_of_node_ports(rule, nodes));
+                owners.extend(self.owners_of_node_ports(rule, address, nodes));
             }
         }
         let is_unlisted = |it: &Footprint| {
@@ -170,7 +186,7 @@ impl<'a> Survey<'a> {
     /// Who removes what no Service accounts for. It may be a leaving Service's, so all those do.
     fn anybody(&self) -> Vec<&'a Task<'a>> {
         let leavers: Vec<_> = self.tasks.values().copied().filter(|task| task.leaves()).collect();
-        if !leavers.is_empty() {
+        if !leavers.is_empty() || self.view.is_partial_check {
             return leavers;
         }
         self.tasks.values().copied().filter(|task| !task.follows()).collect()
