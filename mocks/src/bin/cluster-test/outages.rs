@@ -127,8 +127,12 @@ impl Outage {
         match (self, &rig.fake) {
             (Self::BalancerDeleted, Fake::Aws(aws)) => aws.delete_balancers(),
             (Self::BalancerDeleted, Fake::Azure(azure)) => {
+                // ARM takes no load balancer without a frontend.
+                let address = json!({"id": azure.public_ip("spare", json!({}))["id"]});
+                let spare = json!({"name": "spare", "properties": {"publicIPAddress": address}});
                 azure.edit(&format!("loadBalancers/{CLUSTER}"), |balancer| {
-                    for list in ["frontendIPConfigurations", "loadBalancingRules", "probes"] {
+                    balancer["properties"]["frontendIPConfigurations"] = json!([spare]);
+                    for list in ["loadBalancingRules", "probes"] {
                         balancer["properties"][list] = json!([]);
                     }
                 });
