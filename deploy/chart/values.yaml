@@ -37,16 +37,34 @@ externalLoadBalancers:
   # With Fail, those Pods cannot be made while no replica answers.
   webhookFailurePolicy: Ignore
 
+# The cloud controller manager. Turn it off to install only the CSI drivers.
+manager:
+  enabled: true
+
 replicas: 2
 port: 10258
 verbosity: 2
 extraArgs: []
 # For every container that talks to the cloud.
 env: []
+# For the same containers: a client certificate, a private CA or a projected token.
+extraVolumes: []
+extraVolumeMounts: []
 serviceAccountAnnotations: {}
+
+# These are for the manager's Pods and the CSI controllers', and not for the node plugins.
 podLabels: {}
+podAnnotations: {}
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
+# Added to those that a new cluster needs.
+tolerations: []
+affinity: {}
+priorityClassName: system-cluster-critical
+# Lets a drain take one replica of each Deployment at a time. Leave it off while a replica is
+# Pending for lack of a node, or it blocks every drain.
+podDisruptionBudget:
+  enabled: false
 resources:
   requests:
     cpu: 20m
@@ -58,6 +76,11 @@ podSecurityContext:
   runAsGroup: 65532
   seccompProfile:
     type: RuntimeDefault
+
+# For the Prometheus operator. Prometheus's service account must be allowed to get /metrics.
+serviceMonitor:
+  enabled: false
+  labels: {}
 
 csi:
   # ebs.csi.aws.com or disk.csi.azure.com.
@@ -77,6 +100,10 @@ csi:
   # Give the node plugins the cloud config too. On Azure they then read their exact disk limit,
   # and the keys of storage accounts that no Secret holds.
   configOnNodes: false
+  nodeResources:
+    requests:
+      cpu: 10m
+      memory: 32Mi
   sidecars:
     # Where the images below are, up to their last slash. docs/storage.md says where to find them.
     repository: ""

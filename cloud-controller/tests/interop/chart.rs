@@ -45,6 +45,8 @@ async fn every_variant_passes_lint_and_the_api_server_and_names_only_flags_that_
             }),
             5,
         ),
+        (json!({"externalLoadBalancers": {"enabled": true, "injectReadinessGates": true}}), 1),
+        (json!({"manager": {"enabled": false}, "csi": csi(false)}), 2),
     ] {
         helm(&cluster, &["lint", "--strict"], &values);
         helm(&cluster, &["upgrade", "--install", "cloud-controller"], &values);
@@ -57,6 +59,60 @@ async fn every_variant_passes_lint_and_the_api_server_and_names_only_flags_that_
             run(Command::new(crate::BINARY).env_clear().args(args).arg("--help"));
         }
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a peer: make interop"]
+async fn the_values_for_pods_reach_each_deployment() {
+    let cluster = TestCluster::start().await;
+    let toleration = json!({"key": "dedicated", "operator": "Exists"});
+    let term = json!({"topologyKey": "topology.kubernetes.io/zone"});
+    let values = json!({
+        "csi": {"disk": {"enabled": true}, "sidecars": {"repository": "example.com/sidecars"}},
+        "tolerations": [toleration], "priorityClassName": "ours", "podAnnotations": {"a": "b"},
+        "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
+        "extraVolumes": [{"name": "ca", "emptyDir": {}}],
+        "extraVolumeMounts": [{"name": "ca", "mountPath": "/ca"}],
+        "podDisruptionBudget": {"enabled": true},
+    });
+
+    helm(&cluster, &["install", "cloud-controller"], &values);
+
+    let deployments = cluster.list(&format!("{APPS}/deployments")).await;
+    let budgets = cluster.list("/apis/policy/v1/poddisruptionbudgets").await;
+    assert_eq!((deployments.len(), budgets.len()), (2, 2));
+    for deployment in deployments {
+        let (selector, pod) = (&deployment["spec"]["selector"], &deployment["spec"]["template"]);
+        assert!(budgets.iter().any(|budget| budget["spec"]["selector"] == *selector));
+        assert_eq!(pod["metadata"]["annotations"], values["podAnnotations"]);
+        let spec = &pod["spec"];
+        assert_eq!(spec["tolerations"][0], toleration);
+        assert_eq!(spec["affinity"], values["affinity"]);
+        assert_eq!(spec["priorityClassName"], "ours");
+        let mounts = spec["containers"][0]["volumeMounts"].as_array().unwrap();
+        assert!(mounts.contains(&values["extraVolumeMounts"][0]));
+    }
+}
+
+#[test]
+#[ignore = "needs a peer: make interop"]
+fn a_mistyped_value_is_refused_by_name_and_one_of_the_last_release_is_not() {
+    let template = |value: &str| {
+        let mut helm = Command::new(programs::helm());
+        helm.env_clear().args(["template", CHART, "--kube-version=1.34.0", "--set", value]);
+        helm.output().unwrap()
+    };
+    for (value, name) in [
+        ("clusterCidr=10.244.0.0/16", "clusterCidr"),
+        ("csi.disk.enable=true", "enable"),
+        ("provider=gcp", "provider"),
+        ("replicas=two", "replicas"),
+    ] {
+        let output = template(value);
+        let error = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && error.contains(name), "{value}: {error}");
+    }
+    assert!(template("csi.sidecars.registrar=registrar:v2").status.success());
 }
 
 #[tokio::test]

@@ -127,3 +127,36 @@ subjects:
   args:
     - --csi-address=/csi/csi.sock
 {{- end }}
+
+{{/* Not empty if the manager is installed. An upgrade with --reuse-values may lack the value. */}}
+{{- define "cc.hasManager" -}}
+{{- if dig "manager" "enabled" true .Values.AsMap }}true{{ end }}
+{{- end }}
+
+{{/* The items of `volumeMounts` for a container that talks to the cloud. */}}
+{{- define "cc.cloudMounts" -}}
+{{- include "cc.configMount" . }}
+{{- with .Values.extraVolumeMounts }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{- define "cc.cloudVolumes" -}}
+{{- include "cc.configVolume" . }}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Where a Deployment's Pods run. It ends within `tolerations`, so that more can follow. */}}
+{{- define "cc.scheduling" -}}
+priorityClassName: {{ dig "priorityClassName" "system-cluster-critical" .Values.AsMap | quote }}
+nodeSelector: {{- toYaml .Values.nodeSelector | nindent 2 }}
+{{- with .Values.affinity }}
+affinity: {{- toYaml . | nindent 2 }}
+{{- end }}
+tolerations:
+  {{- with .Values.tolerations }}{{ toYaml . | nindent 2 }}{{ end }}
+  - {key: node-role.kubernetes.io/control-plane, operator: Exists}
+  - {key: CriticalAddonsOnly, operator: Exists}
+{{- end }}

@@ -38,14 +38,13 @@ spec:
         {{- include "cc.labels" $ | nindent 8 }}
         app.kubernetes.io/component: {{ $kind }}
         {{- with $.Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with $.Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ $name }}
-      priorityClassName: system-cluster-critical
       imagePullSecrets: {{- toYaml $.Values.imagePullSecrets | nindent 8 }}
-      nodeSelector: {{- toYaml $.Values.nodeSelector | nindent 8 }}
-      tolerations:
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-        - {key: CriticalAddonsOnly, operator: Exists}
+      {{- include "cc.scheduling" $ | nindent 6 }}
       securityContext: {{- toYaml $.Values.podSecurityContext | nindent 8 }}
       containers:
         - name: driver
@@ -64,11 +63,12 @@ spec:
           livenessProbe:
             httpGet: {path: /healthz, port: 9808}
             initialDelaySeconds: 10
+            timeoutSeconds: 5
             failureThreshold: 5
           resources: {{- toYaml $.Values.resources | nindent 12 }}
           volumeMounts:
             - {name: socket, mountPath: /csi}
-            {{- include "cc.configMount" $ | nindent 12 }}
+            {{- include "cc.cloudMounts" $ | nindent 12 }}
         {{- include "cc.sidecar" (dict "root" $ "name" "provisioner") | nindent 8 }}
             - --leader-election
             - --extra-create-metadata
@@ -93,5 +93,5 @@ spec:
         {{- end }}
       volumes:
         - {name: socket, emptyDir: {}}
-        {{- include "cc.configVolume" $ | nindent 8 }}
+        {{- include "cc.cloudVolumes" $ | nindent 8 }}
 {{- end }}

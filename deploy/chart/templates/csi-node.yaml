@@ -56,14 +56,18 @@ spec:
           livenessProbe:
             httpGet: {host: 127.0.0.1, path: /healthz, port: {{ $port }}}
             initialDelaySeconds: 10
+            timeoutSeconds: 5
             failureThreshold: 5
+          {{- with $.Values.csi.nodeResources }}
+          resources: {{- toYaml . | nindent 12 }}
+          {{- end }}
           volumeMounts:
             - {name: socket, mountPath: /csi}
             - {name: registration, mountPath: /registration}
             - {name: kubelet, mountPath: {{ $kubelet | quote }}, mountPropagation: Bidirectional}
             - {name: dev, mountPath: /dev}
             - {name: run, mountPath: /run/mount}
-            {{- if $.Values.csi.configOnNodes }}{{ include "cc.configMount" $ | nindent 12 }}{{ end }}
+            {{- if $.Values.csi.configOnNodes }}{{ include "cc.cloudMounts" $ | nindent 12 }}{{ end }}
       volumes:
         - name: socket
           hostPath: {path: {{ printf "%s/plugins/%s" $kubelet $driver | quote }}, type: DirectoryOrCreate}
@@ -74,5 +78,5 @@ spec:
         - name: dev
           hostPath: {path: /dev, type: Directory}
         - {name: run, emptyDir: {}}
-        {{- if $.Values.csi.configOnNodes }}{{ include "cc.configVolume" $ | nindent 8 }}{{ end }}
+        {{- if $.Values.csi.configOnNodes }}{{ include "cc.cloudVolumes" $ | nindent 8 }}{{ end }}
 {{- end }}

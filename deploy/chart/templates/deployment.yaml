@@ -1,4 +1,4 @@
-{{- if not (has .Values.provider (list "aws" "azure")) }}{{ fail "provider must be aws or azure" }}{{ end }}
+{{- if include "cc.hasManager" . }}
 {{- $routes := ne .Values.clusterCIDR "" }}
 {{- $webhook := (.Values.externalLoadBalancers).injectReadinessGates -}}
 apiVersion: apps/v1
@@ -23,20 +23,19 @@ spec:
         {{- include "cc.labels" . | nindent 8 }}
         app.kubernetes.io/component: manager
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: {{ .Release.Name }}
-      priorityClassName: system-cluster-critical
       imagePullSecrets: {{- toYaml .Values.imagePullSecrets | nindent 8 }}
       # It must run before there is a CNI or cluster DNS, on a Node that it has yet to initialise.
       hostNetwork: true
       dnsPolicy: Default
-      nodeSelector: {{- toYaml .Values.nodeSelector | nindent 8 }}
-      tolerations:
+      {{- include "cc.scheduling" . | nindent 6 }}
         - {key: node.cloudprovider.kubernetes.io/uninitialized, operator: Exists}
         - {key: node.kubernetes.io/not-ready, operator: Exists}
         - {key: node.kubernetes.io/network-unavailable, operator: Exists}
-        - {key: node-role.kubernetes.io/control-plane, operator: Exists}
-        - {key: CriticalAddonsOnly, operator: Exists}
       securityContext: {{- toYaml .Values.podSecurityContext | nindent 8 }}
       containers:
         - name: manager
@@ -74,11 +73,12 @@ spec:
             httpGet: {host: 127.0.0.1, path: /readyz, port: https, scheme: HTTPS}
             timeoutSeconds: 5
           resources: {{- toYaml .Values.resources | nindent 12 }}
-          volumeMounts: {{- include "cc.configMount" . | nindent 12 }}
+          volumeMounts: {{- include "cc.cloudMounts" . | nindent 12 }}
             {{- if $webhook }}
             - {name: webhook, mountPath: /etc/webhook, readOnly: true}
             {{- end }}
-      volumes: {{- include "cc.configVolume" . | nindent 8 }}
+      volumes: {{- include "cc.cloudVolumes" . | nindent 8 }}
         {{- if $webhook }}
         - {name: webhook, secret: {secretName: {{ .Release.Name }}-webhook}}
         {{- end }}
+{{- end }}

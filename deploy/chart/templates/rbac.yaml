@@ -17,6 +17,7 @@
 - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
 - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
 {{- end }}
+{{- if include "cc.hasManager" . }}
 {{- $name := .Release.Name }}
 {{- include "cc.account" (dict "root" . "name" $name "rules" (include "cc.managerRules" .)) }}
 ---
@@ -39,3 +40,4 @@ rules:
     verbs: [get]
 ---
 {{ include "cc.roleBinding" (dict "root" . "name" $name "account" $name "namespace" "kube-system" "role" $name) }}
+{{- end }}

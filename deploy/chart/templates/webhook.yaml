@@ -1,4 +1,4 @@
-{{- if (.Values.externalLoadBalancers).injectReadinessGates }}
+{{- if and (include "cc.hasManager" .) (.Values.externalLoadBalancers).injectReadinessGates }}
 {{- if not (.Values.externalLoadBalancers).enabled }}
 {{- fail "externalLoadBalancers.injectReadinessGates needs externalLoadBalancers.enabled" }}
 {{- end }}
