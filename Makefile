@@ -20,10 +20,14 @@ build:
 demo: build
 	$(BIN)/demo $(PROVIDER) $(if $(filter-out 0,$(KEEP)),--keep)
 
-# The tests on loop devices need root. Without it they are reported as ignored.
+# The tests on loop devices need root, and run the real filesystem tools. Without root they are
+# reported as ignored.
 test:
 	cargo test --workspace --locked
 ifeq ($(shell id -u),0)
+	@command -v mkfs.ext4 >/dev/null && command -v mkfs.xfs >/dev/null \
+		|| (apt-get update -qq && apt-get install -y -qq e2fsprogs xfsprogs) \
+		|| (echo "Install e2fsprogs and xfsprogs: the tests on loop devices need them." >&2; exit 1)
 	cargo test --workspace --locked --test e2e -- --ignored
 endif
 
