@@ -57,6 +57,9 @@ fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
         let why = format!("the Service also has {}, which stays until it is deleted", lb.hostname);
         plan.warn("SecondLoadBalancer", why);
     }
+    if let Some(why) = &spec.exposure.misspelling {
+        plan.overexposed("MisspeltRestriction", why.clone());
+    }
     let other = if spec.kind == Kind::Classic { Kind::Network } else { Kind::Classic };
     match (facts.seen.hostname(spec.kind), facts.seen.hostname(other)) {
         (None, Some(_)) => {

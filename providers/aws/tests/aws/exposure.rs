@@ -140,3 +140,20 @@ async fn a_classic_load_balancer_that_is_exposed_too_much_still_gets_a_new_certi
         rig.delete(&service).await;
     }
 }
+
+#[tokio::test]
+async fn a_restriction_whose_name_is_misspelt_gives_no_open_load_balancer() {
+    let (rig, _) = scene(SERVE_EXTERNAL).await;
+    for kind in KINDS {
+        let lists = annotated(web(kind), &[("security-group-prefix-list", "pl-1")]);
+        assert_refused(&rig, &lists, "did you mean").await;
+        let mut ranges = web(kind);
+        let name = "service.beta.kubernetes.io/load-balancer-source-range";
+        ranges.annotations.insert(name.into(), OFFICE.into());
+        assert_refused(&rig, &ranges, "source-ranges?").await;
+    }
+    assert_refused(&rig, &web(&[("schema", "internal")]), "scheme?").await;
+
+    let harmless = web(&[("schema", "internet-facing")]);
+    assert_eq!(reasons(&rig.apply(&harmless).await), ["UnknownAnnotation"]);
+}

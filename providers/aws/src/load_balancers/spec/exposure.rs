@@ -8,6 +8,7 @@ use crate::load_balancers::groups::Source;
 
 pub(in crate::load_balancers) const EVERYONE: &str = "0.0.0.0/0";
 pub(in crate::load_balancers) const EVERYONE_V6: &str = "::/0";
+const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) struct Exposure {
@@ -21,6 +22,8 @@ pub(in crate::load_balancers) struct Exposure {
     pub names_sources: bool,
     /// Whether they leave somebody out.
     pub is_restricted: bool,
+    /// What to say of a restriction whose name is misspelt.
+    pub misspelling: Option<String>,
 }
 
 impl Exposure {
@@ -58,7 +61,8 @@ impl Exposure {
             everyone.clone()
         };
         let is_restricted = !everyone.iter().all(|range| sources.contains(range));
-        Ok(Self { internal, scheme_annotation, sources, names_sources, is_restricted })
+        let misspelling = misspelling(annotations, internal);
+        Ok(Self { internal, scheme_annotation, sources, names_sources, is_restricted, misspelling })
     }
 
     /// The sources whose packets can reach a target of this family.
@@ -67,6 +71,21 @@ impl Exposure {
             |source: &Source| matches!(source, Source::Range(it) if it.contains(':') != ipv6);
         self.sources.iter().filter(|source| !is_other(source)).cloned().collect()
     }
+}
+
+fn misspelling(annotations: Annotations, is_internal: bool) -> Option<String> {
+    let schemes = [a::SCHEME, a::INTERNAL].into_iter().filter(|_| !is_internal);
+    let all = schemes.chain([a::SUBNETS, a::GROUPS, a::PREFIX_LISTS]);
+    let absent = all.filter(|it| annotations.raw(it).is_none()).map(|it| it.name);
+    absent.chain([SOURCE_RANGES]).find_map(|name| {
+        let restricts = |(_, value): &(&str, &str)| {
+            !matches!(value.trim(), "" | "false" | "internet-facing" | EVERYONE)
+        };
+        let (other, _) = annotations.misspellings_of(name).find(restricts)?;
+        Some(format!(
+            "{other} is not known, and the Service is more exposed without it; did you mean {name}?"
+        ))
+    })
 }
 
 /// Where the two annotations disagree, Go obeys the one and aws-load-balancer-controller the other.
