@@ -290,7 +290,7 @@ async fn what_aws_cannot_serve_is_refused_with_the_reason() {
 async fn an_annotation_of_the_other_kind_or_of_no_kind_is_inert_with_a_warning() {
     let (rig, _) = scene("").await;
     let classic: Pairs =
-        &[("eip-allocations", "x"), ("private-ipv4-addresses", "x"), ("subnet", "x")];
+        &[("eip-allocations", "x"), ("private-ipv4-addresses", "x"), ("colour", "x")];
     let network: Pairs = &[
         ("proxy-protocol", "x"),
         ("access-log-emit-interval", "x"),
