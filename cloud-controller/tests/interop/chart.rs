@@ -106,6 +106,7 @@ fn a_mistyped_value_is_refused_by_name_and_one_of_the_last_release_is_not() {
         ("clusterCidr=10.244.0.0/16", "clusterCidr"),
         ("csi.disk.enable=true", "enable"),
         ("provider=gcp", "provider"),
+        ("clusterName=null", "clusterName"),
         ("replicas=two", "replicas"),
     ] {
         let output = template(value);

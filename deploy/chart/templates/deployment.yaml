@@ -1,5 +1,5 @@
 {{- if include "cc.hasManager" . }}
-{{- $routes := ne .Values.clusterCIDR "" }}
+{{- $routes := not (empty .Values.clusterCIDR) }}
 {{- $webhook := (.Values.externalLoadBalancers).injectReadinessGates -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -43,7 +43,7 @@ spec:
           {{- include "cc.confined" . | nindent 10 }}
           args:
             - --cloud-provider={{ .Values.provider }}
-            - {{ printf "--cluster-name=%s" .Values.clusterName | quote }}
+            - {{ printf "--cluster-name=%v" .Values.clusterName | quote }}
             - --configure-cloud-routes={{ $routes }}
             {{- if $routes }}
             - {{ printf "--cluster-cidr=%s" .Values.clusterCIDR | quote }}
