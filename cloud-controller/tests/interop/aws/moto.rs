@@ -140,6 +140,13 @@ async fn a_node_is_initialised_and_both_kinds_are_made_changed_and_deleted() {
         let hostname = address(&cluster, &web).await;
         let described = moto.call(api, "DescribeLoadBalancers").await;
         assert_eq!(all(&described, "DNSName"), [hostname]);
+        // The API server retries a patch that meets a write of the status, and then finds the node
+        // port taken by its own first try.
+        until("both conditions are written", async || {
+            let service = cluster.get(&web.path()).await.unwrap();
+            service["status"]["conditions"].as_array().is_some_and(|all| all.len() == 2)
+        })
+        .await;
 
         let spec = json!({
             "ports": [{"name": "alt", "port": 8080, "nodePort": 30080}],
