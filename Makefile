@@ -11,7 +11,13 @@ SEMVER := $(CACHE)/semver-$(SEMVER_VERSION)
 TARGET := $(or $(CARGO_TARGET_DIR),target)
 BIN := $(TARGET)/debug
 
-.PHONY: build demo test cluster-test search semver interop lint bench reference packaging
+CONDA = $(or $(shell command -v micromamba || command -v mamba || command -v conda),$(error $@ needs micromamba or conda))
+TOOLS := $(CACHE)/tools
+ACTIONLINT := $(TOOLS)/actionlint/1.7.12/bin
+SHELLCHECK := $(TOOLS)/shellcheck/0.11.0/bin
+DENY := $(TOOLS)/cargo-deny/0.19.0/bin
+
+.PHONY: build demo test cluster-test search semver interop lint audit bench reference
 
 build:
 	cargo build --workspace --locked
@@ -31,10 +37,10 @@ ifeq ($(shell id -u),0)
 	cargo test --workspace --locked --test e2e -- --ignored
 endif
 
-# Our image and chart on real kubelets, with real packets. Needs root. SHORT=1 is CI's form, and ONLY
-# names clusters and checks.
+# Our image and chart on real kubelets, with real packets. Needs root. SHORT=1 is CI's form, ONLY
+# names clusters and checks, and KEEP=1 leaves a new cluster running for you.
 cluster-test: build
-	$(BIN)/cluster-test $(if $(filter-out 0,$(SHORT)),--short) $(ONLY)
+	$(BIN)/cluster-test $(if $(filter-out 0,$(SHORT)),--short) $(if $(filter-out 0,$(KEEP)),--keep) $(ONLY)
 
 # Random histories from new seeds, for MINUTES on each cloud. A failure prints its seed.
 search:
@@ -43,7 +49,7 @@ search:
 			--test $$cloud -- random_histories --test-threads=8 --show-output || exit; \
 	done
 
-# Beside programs that we did not write: Go's providers, moto and Helm.
+# Beside programs that we did not write: Go's providers, moto, Helm, and the aws and az CLIs.
 interop:
 	cargo test --workspace --locked --test interop -- --ignored
 
@@ -54,6 +60,16 @@ lint semver: export CARGO_PROFILE_DEV_OPT_LEVEL = 0
 lint:
 	cargo fmt --check
 	cargo clippy --workspace --all-targets -- -D warnings
+
+# The dependencies against deny.toml, and the GitHub workflow with the scripts that it runs.
+audit: | $(DENY) $(ACTIONLINT) $(SHELLCHECK)
+	$(DENY)/cargo-deny --locked check licenses bans sources
+	$(ACTIONLINT)/actionlint -shellcheck=$(SHELLCHECK)/shellcheck
+	$(SHELLCHECK)/shellcheck .ci/run
+
+# A program from conda-forge, by its package's name and version.
+$(TOOLS)/%/bin:
+	$(CONDA) create --yes --quiet --override-channels -c conda-forge -p $(TOOLS)/$* $(subst /,=,$*)
 
 # The published crates' public items against the last release. Left to itself, cargo-semver-checks
 # would check the SDKs again for each crate and side, so it is given rustdoc's JSON.
@@ -77,11 +93,11 @@ $(SEMVER)/bin/cargo-semver-checks:
 	env -u CARGO_TARGET_DIR CARGO_PROFILE_DEV_DEBUG=false \
 		cargo install --locked --debug --root $(SEMVER) cargo-semver-checks@$(SEMVER_VERSION)
 
-# Beside Go's providers. ONLY names scenarios. The two are built apart, so that the fakes' features
-# do not reach the product.
-bench:
+# The release binary beside Go's providers. ONLY names scenarios and flags. The benchmark runs the
+# cloud-controller that is beside it.
+bench: build
 	cargo build --release --locked -p cloud-controller
-	cargo build --release --locked -p cloud-mocks --bin bench
+	cp $(BIN)/bench $(TARGET)/release/
 	$(TARGET)/release/bench $(ONLY)
 
 reference: build
@@ -89,10 +105,4 @@ reference: build
 		$(BIN)/cloud-controller reference $$page > docs/reference/$$page.md || exit; \
 	done
 
-# Each of these builds the SDKs again, so they run before a release rather than in CI.
-packaging:
-	cargo check --locked -p cloud-controller --no-default-features --features aws
-	cargo check --locked -p cloud-controller --no-default-features --features azure
-	cargo package --locked --workspace --exclude cloud-mocks --exclude cloud-conformance
-	cargo install --locked --path cloud-controller --root target/installed
-	cargo install --locked --git file://$(CURDIR) cloud-controller --root target/installed --force
+include deploy/release.mk

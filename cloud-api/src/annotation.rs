@@ -1,10 +1,10 @@
-//! Annotations, read through a table that also words their errors and documents them.
+//! Reads annotations through a table of settings, which also supplies error text and docs.
 
 use std::collections::BTreeMap;
 
 use crate::{Error, Result, Warning};
 
-/// How many bytes of a wrong value an error repeats.
+/// How many bytes of an invalid value an error quotes.
 const LONGEST_SHOWN: usize = 200;
 
 /// The declaration of an annotation or a config key.
@@ -15,7 +15,7 @@ pub struct Setting {
     pub name: &'static str,
     /// What is allowed, worded to follow "is not": `a number of seconds (1 to 4000)`.
     pub values: &'static str,
-    /// What holds without it; empty if nothing does.
+    /// The default; empty if there is none.
     pub default: &'static str,
     /// What it does.
     pub meaning: &'static str,
@@ -66,7 +66,7 @@ impl<'a> Annotations<'a> {
         items.map(str::trim).filter(|item| !item.is_empty()).collect()
     }
 
-    /// The [`text`](Self::text) as `parse` understands it.
+    /// The [`text`](Self::text), parsed by `parse`.
     ///
     /// # Errors
     ///
@@ -79,9 +79,28 @@ impl<'a> Annotations<'a> {
         self.text(setting).map(|text| parse(text).ok_or_else(|| setting.refuse(text))).transpose()
     }
 
-    /// The names and values of the annotations that are nearly called `name`: in another case,
-    /// under another prefix, or with up to two wrong letters.
-    pub fn misspellings_of(self, name: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
+    /// The message for the first annotation that is a misspelling of one of `names`, the annotations
+    /// that limit who can reach a Service. `restricts` gets a misspelt name with its value, and says
+    /// whether that asks for a restriction.
+    pub fn misspelt_restriction(
+        self,
+        names: impl IntoIterator<Item = impl AsRef<str>>,
+        restricts: impl Fn(&str, &str) -> bool,
+    ) -> Option<String> {
+        names.into_iter().find_map(|name| {
+            let name = name.as_ref();
+            let mut misspelt = self.misspellings_of(name);
+            let (other, _) = misspelt.find(|(other, value)| restricts(other, value))?;
+            Some(format!(
+                "{other} is not known, and the Service is more exposed without it; did you mean \
+                 {name}?"
+            ))
+        })
+    }
+
+    /// The names and values of the annotations whose name is close to `name`: in another case, under
+    /// another prefix, or with up to two wrong letters.
+    fn misspellings_of(self, name: &str) -> impl Iterator<Item = (&'a str, &'a str)> {
         let stem = |name: &str| name.rsplit('/').next().unwrap_or(name).to_lowercase();
         let wanted = stem(name);
         let is_near = move |other: String| {
@@ -91,8 +110,8 @@ impl<'a> Annotations<'a> {
         all.filter(move |(other, _)| *other != name && is_near(stem(other)))
     }
 
-    /// A warning, with the nearest known name, for each annotation that `is_ours` claims and
-    /// `table` lacks.
+    /// A warning, with the closest known name, for each annotation that matches `is_ours` but is
+    /// not in `table`.
     pub fn unknown(&self, table: &[Setting], is_ours: impl Fn(&str) -> bool) -> Vec<Warning> {
         let known = |name: &str| table.iter().any(|setting| setting.name == name);
         let warn = |name: &String| {

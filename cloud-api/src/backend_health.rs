@@ -10,12 +10,12 @@ use crate::{Cluster, Node, Result, Service};
 
 /// Reads the results of health checks. It writes nothing.
 ///
-/// The caller may ask about all Services at once, so each call should use only the share of the
-/// cloud's rate limits that other work leaves over.
+/// The caller may ask about all Services at once, so these reads should have the lowest priority
+/// under the cloud's rate limits.
 #[async_trait]
 pub trait BackendHealth: Send + Sync {
-    /// Each health check of the Service's load balancer, or `None` if the cloud shows no such load
-    /// balancer. A read may lag, so `None` is no proof that it has been deleted.
+    /// The health checks of the Service's load balancer, or `None` if the cloud shows no such load
+    /// balancer. Reads are eventually consistent, so `None` does not prove that it was deleted.
     async fn health_checks(
         &self,
         service: &Service,
@@ -31,7 +31,7 @@ pub struct HealthCheck {
     pub protocol: String,
     /// The port on each target.
     pub port: u16,
-    /// The path that it asks for; empty if it is no HTTP check.
+    /// The request path; empty if it is not an HTTP check.
     pub path: String,
     /// The annotation that sets the path, for messages.
     pub path_annotation: &'static str,
@@ -70,9 +70,9 @@ impl fmt::Display for HealthCheck {
 pub struct Target {
     /// The Node.
     pub node: Arc<Node>,
-    /// Where it stands.
+    /// Its health.
     pub state: TargetState,
-    /// The cloud's own words, if it is not healthy.
+    /// The cloud's reason, if it is not healthy.
     pub reason: String,
 }
 
@@ -89,9 +89,9 @@ impl Target {
 pub struct EndpointTarget {
     /// Its address.
     pub address: IpAddr,
-    /// Where it stands.
+    /// Its health.
     pub state: TargetState,
-    /// The cloud's own words, if it is not healthy.
+    /// The cloud's reason, if it is not healthy.
     pub reason: String,
 }
 
@@ -102,7 +102,7 @@ impl EndpointTarget {
     }
 }
 
-/// How a target does in a health check, from the best to the worst.
+/// The health of a target, ordered from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum TargetState {
@@ -116,6 +116,6 @@ pub enum TargetState {
     Unreachable,
     /// It fails, and the cloud does not say how.
     Failing,
-    /// It answers with an HTTP status that is no success.
+    /// It answers with an HTTP error status.
     BadStatus,
 }

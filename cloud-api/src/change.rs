@@ -1,4 +1,4 @@
-//! Descriptions, for people, of what a provider did or would do.
+//! Human-readable descriptions of what a provider did or would do.
 
 use std::fmt;
 
@@ -16,7 +16,7 @@ pub enum Mode {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Action {
-    /// It is made.
+    /// It is created.
     Create,
     /// It is changed in place.
     Update,
@@ -24,11 +24,11 @@ pub enum Action {
     Delete,
 }
 
-/// How a change shows to the clients of a Service.
+/// How a change affects the clients of a Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Impact {
-    /// It does not.
+    /// Clients are not affected.
     None,
     /// Some traffic that gets through today will not.
     InterruptsTraffic,
@@ -44,7 +44,7 @@ pub enum Part {
     Address,
     /// The rules that admit clients and health checks.
     Firewall,
-    /// What takes a port's traffic and forwards it.
+    /// The listener or rule that forwards a port's traffic.
     Listener,
     /// The health check.
     Probe,
@@ -64,7 +64,7 @@ pub struct FieldChange {
     pub new: String,
 }
 
-/// One change to one cloud resource. Nothing is ever applied from this description.
+/// One change to one cloud resource. It is for display only, and is never applied.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Change {
@@ -76,7 +76,7 @@ pub struct Change {
     pub name: String,
     /// The values that differ.
     pub fields: Vec<FieldChange>,
-    /// How it shows to clients.
+    /// How it affects clients.
     pub impact: Impact,
     /// The step of a request's path that it concerns, if any.
     pub part: Option<Part>,
@@ -85,14 +85,16 @@ pub struct Change {
 impl Change {
     /// A change without fields or impact.
     pub fn new(action: Action, kind: impl Into<String>, name: impl Into<String>) -> Self {
-        let (kind, name) = (kind.into(), name.into());
+        let kind = kind.into();
+        let name = name.into();
         Self { action, kind, name, fields: Vec::new(), impact: Impact::None, part: None }
     }
 
-    /// Adds a field, unless its two values read the same.
+    /// Adds a field, unless the old and the new value are equal.
     #[must_use]
     pub fn field(mut self, name: &str, old: impl fmt::Display, new: impl fmt::Display) -> Self {
-        let (old, new) = (old.to_string(), new.to_string());
+        let old = old.to_string();
+        let new = new.to_string();
         if old != new {
             self.fields.push(FieldChange { name: name.to_owned(), old, new });
         }
@@ -146,7 +148,7 @@ impl fmt::Display for Change {
     }
 }
 
-/// Something that the user should know, though the work went on. It becomes a Warning event.
+/// A problem that did not stop the sync. It becomes a Warning event.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub struct Warning {
@@ -164,7 +166,7 @@ impl Warning {
         Self { reason, message: message.into(), is_unmet: false }
     }
 
-    /// A warning that the load balancer is not as the Service asks, and will stay so.
+    /// A warning that the load balancer does not match the Service, and that a retry will not help.
     pub fn unmet(reason: &'static str, message: impl Into<String>) -> Self {
         Self { is_unmet: true, ..Self::new(reason, message) }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::{Endpoint, Node, Service, Uid};
 
-/// The Services and Nodes at one moment, from caches that have been filled completely.
+/// A snapshot of the Services and Nodes, from fully synced caches.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Cluster {
@@ -14,10 +14,12 @@ pub struct Cluster {
     pub services: BTreeMap<Uid, Arc<Service>>,
     /// Every Node, backend or not, sorted by name.
     pub nodes: Vec<Arc<Node>>,
-    /// By Service, the names of the [draining](Node::draining) Nodes that it cannot do without.
+    /// For each Service, the [draining](Node::draining) Nodes that must stay because they are the
+    /// last that serve it.
     pub last_serving: BTreeMap<Uid, BTreeSet<String>>,
     /// The sorted endpoints of the Services whose [membership](crate::LoadBalancers::membership)
-    /// follows them. Where a Service is missing they are not known, so its members must stay.
+    /// depends on them. If a Service has no entry, its endpoints are unknown and its members must
+    /// not change.
     pub endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
 }
 
@@ -35,15 +37,15 @@ impl Cluster {
 
     /// The Nodes that belong behind load balancers.
     ///
-    /// `None` if there is no Node at all: that says nothing about the machines, so members must
-    /// stay as they are.
+    /// `None` if the cluster has no Nodes at all. An empty list does not prove that the machines
+    /// are gone, so members must not change.
     pub fn backends(&self) -> Option<Vec<Arc<Node>>> {
         let backends = self.nodes.iter().filter(|node| node.backend).cloned();
         (!self.nodes.is_empty()).then(|| backends.collect())
     }
 
     /// Like [`Cluster::backends`], for a load balancer that only this Service uses. It leaves out
-    /// the draining Nodes that stay for the sake of other Services.
+    /// the draining Nodes that are kept only for other Services.
     pub fn backends_of(&self, service: &Uid) -> Option<Vec<Arc<Node>>> {
         let kept = self.last_serving.get(service);
         let mut backends = self.backends()?;
@@ -53,8 +55,8 @@ impl Cluster {
     }
 }
 
-/// A source of the newest [`Cluster`]. A writer reads it when its turn comes, so that it never
-/// overwrites a newer list of Nodes with the one that it was started with.
+/// A source of the latest [`Cluster`]. Read it just before each write, so that a write that was
+/// queued never applies an outdated list of Nodes.
 #[derive(Clone)]
 pub struct Live(Arc<dyn Fn() -> Arc<Cluster> + Send + Sync>);
 

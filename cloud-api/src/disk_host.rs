@@ -1,4 +1,4 @@
-//! The node's side of volumes: who this machine is, and where a volume shows on it.
+//! The node side of a storage driver: describes this machine and finds volumes on it.
 
 use std::path::{Path, PathBuf};
 
@@ -13,10 +13,10 @@ pub trait DiskHost: Send + Sync {
     /// Describes this machine.
     async fn describe(&self) -> Result<Host>;
 
-    /// Where the volume is, or `None` if it has not shown up yet. The caller asks again.
+    /// Where the volume is, or `None` if it has not appeared yet. The caller then retries.
     ///
-    /// The answer gets formatted if it is blank, so a device that may be another volume's is never
-    /// returned. Unknown keys in the contexts must be passed over.
+    /// The caller formats the device if it is blank, so never return one that may belong to another
+    /// volume. Unknown keys in the contexts must be ignored.
     async fn locate(&self, volume: &Volume) -> Result<Option<Source>>;
 
     /// The Secret to read into [`Volume::secrets`] if the request came without any.
@@ -24,13 +24,13 @@ pub trait DiskHost: Send + Sync {
         None
     }
 
-    /// Whether the share is mounted for each Pod and never staged, because finding it takes what
-    /// only a Pod's context has, such as its token.
+    /// Whether the share is mounted for each Pod instead of being staged, because it needs
+    /// something from the Pod's context, such as a service account token.
     fn needs_pod(&self, _volume: &Volume) -> bool {
         false
     }
 
-    /// Makes the kernel see that `device` has grown, where it does not by itself.
+    /// Makes the kernel notice that `device` was expanded, where that is not automatic.
     async fn rescan(&self, _device: &Path) -> Result<()> {
         Ok(())
     }
@@ -49,7 +49,7 @@ pub struct Host {
 }
 
 impl Host {
-    /// A machine without a place or a limit.
+    /// A machine without topology or a volume limit.
     pub fn new(node_id: impl Into<String>) -> Self {
         Self { node_id: node_id.into(), ..Self::default() }
     }
@@ -61,20 +61,20 @@ impl Host {
 pub struct Volume {
     /// Its id.
     pub id: String,
-    /// Its context, which another driver or a person may have written.
+    /// Its volume context, which another driver or a person may have written.
     pub context: Values,
-    /// What [`crate::Disks::attach`] returned.
+    /// The publish context that [`crate::Disks::attach`] returned.
     pub attachment: Values,
     /// The Secret that goes with it, if any.
     pub secrets: Secrets,
-    /// The filesystem that its user asks for.
+    /// The requested filesystem type.
     pub fs_type: Option<String>,
-    /// The mount options that its user gives, one in each entry.
+    /// The requested mount options, one in each entry.
     pub options: Vec<String>,
     /// The Pod's `fsGroup`, for [`Ability::MountGroup`](crate::Ability::MountGroup).
     pub group: Option<u32>,
-    /// Whether a Pod's own spec declares it. Its context is then any user's text: it must give no
-    /// access beyond that of the Pod's namespace.
+    /// Whether it is an inline volume in a Pod's spec. Its context is then untrusted input, and
+    /// must give no access beyond the Pod's namespace.
     pub inline: bool,
 }
 
@@ -100,7 +100,7 @@ pub enum Source {
 pub struct Device {
     /// The device file.
     pub path: PathBuf,
-    /// The filesystem that the volume's context asks for, which beats the caller's.
+    /// The filesystem type from the volume context, which overrides the one in the request.
     pub fs_type: Option<String>,
     /// More arguments for `mkfs.ext2`, `mkfs.ext3` and `mkfs.ext4`.
     pub ext_arguments: Vec<String>,
@@ -117,7 +117,7 @@ impl Device {
     }
 
     /// The partition with this number, as the kernel names it. No number, or the `0` of a migrated
-    /// in-tree volume, stands for the whole device.
+    /// in-tree volume, means the whole device.
     ///
     /// # Errors
     ///
@@ -151,11 +151,11 @@ pub struct Share {
     pub environment: Secrets,
     /// The permissions to give its root once it is mounted.
     pub mode: Option<u32>,
-    /// The group to give its files once it is mounted, where no mount option can do that.
+    /// The group ownership to set after mounting, where no mount option can do that.
     pub ownership: Option<Ownership>,
 }
 
-/// How the files of a share are given to a Pod's `fsGroup`, as the kubelet would do it.
+/// When the files of a share are changed to a Pod's `fsGroup`, as in `fsGroupChangePolicy`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ownership {

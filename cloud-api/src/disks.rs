@@ -12,37 +12,38 @@ use crate::{Error, ErrorKind, Result};
 /// Text values by key: parameters, contexts and topology segments.
 pub type Values = BTreeMap<String, String>;
 
-/// Makes, moves and removes volumes.
+/// Creates, attaches and deletes volumes.
 ///
 /// # Guarantees
 ///
-/// - Every method is idempotent, also across a restart: a repeated call gives the same answer,
-///   and never a second volume or snapshot.
-/// - A method returns when its work is done, except that a snapshot may still be filling.
-/// - [`ErrorKind::NotFound`] comes only from the cloud's own answer. An id that this driver could
-///   not have made counts as not found.
-/// - An unsupported parameter is [`ErrorKind::Invalid`], by name, before anything is written.
+/// - Every method is idempotent, also across a restart: a repeated call gives the same answer, and
+///   never a second volume or snapshot.
+/// - A method returns when its work is done, except that a snapshot may not be ready yet.
+/// - [`ErrorKind::NotFound`] is returned only if the cloud says so, or for an id that this driver
+///   could not have created.
+/// - An unsupported parameter gives an [`ErrorKind::Invalid`] that names it, before any write.
 ///
 /// # Assumptions
 ///
-/// Calls overlap, but never two of one method for the same volume and node.
+/// Calls may be concurrent, but never two of one method for the same volume and node.
 #[async_trait]
 pub trait Disks: Send + Sync {
-    /// Creates a volume: blank, restored from a snapshot, or cloned. One of that name that does
-    /// not fit the request is an [`ErrorKind::AlreadyExists`].
+    /// Creates a volume: blank, restored from a snapshot, or cloned. If a volume of that name
+    /// exists and does not match the request, the error is [`ErrorKind::AlreadyExists`].
     async fn create(&self, request: &DiskRequest) -> Result<Disk>;
 
     /// Describes a volume. Its context may be empty.
     async fn find(&self, id: &str) -> Result<Disk>;
 
-    /// Deletes a volume. An unknown one is a success, and an attached one [`ErrorKind::InUse`].
+    /// Deletes a volume. It succeeds if the volume does not exist, and fails with
+    /// [`ErrorKind::InUse`] if it is attached.
     async fn delete(&self, id: &str) -> Result<()>;
 
-    /// Grows a volume, never shrinks it, and returns its size in GiB.
+    /// Expands a volume, never shrinks it, and returns its size in GiB.
     async fn grow(&self, id: &str, size: Size) -> Result<u64>;
 
-    /// Attaches a volume, and returns what its node needs to find the device. One that is on
-    /// another node and cannot be shared is [`ErrorKind::InUse`].
+    /// Attaches a volume, and returns the publish context that its node needs to find the device.
+    /// It fails with [`ErrorKind::InUse`] if the volume is on another node and cannot be shared.
     async fn attach(&self, _attachment: &Attachment) -> Result<Values> {
         Err(unsupported("attach volumes"))
     }
@@ -57,12 +58,13 @@ pub trait Disks: Send + Sync {
         Err(unsupported("modify volumes"))
     }
 
-    /// Takes a snapshot. One of that name from another volume is [`ErrorKind::AlreadyExists`].
+    /// Takes a snapshot. If one of that name exists for another volume, the error is
+    /// [`ErrorKind::AlreadyExists`].
     async fn snapshot(&self, _name: &str, _id: &str, _parameters: &Values) -> Result<Snapshot> {
         Err(unsupported("take snapshots"))
     }
 
-    /// Deletes a snapshot. An unknown one is a success.
+    /// Deletes a snapshot. It succeeds if the snapshot does not exist.
     async fn delete_snapshot(&self, _id: &str) -> Result<()> {
         Err(unsupported("delete snapshots"))
     }
@@ -80,8 +82,8 @@ pub trait Disks: Send + Sync {
         Err(unsupported("list volumes"))
     }
 
-    /// The driver to use for one call that came with the Secret of a class. `None` if it has no
-    /// use for the Secret.
+    /// The driver to use for a call that came with a StorageClass's Secret. `None` if the driver
+    /// does not use the Secret.
     ///
     /// # Errors
     ///
@@ -95,13 +97,13 @@ fn unsupported(verb: &str) -> Error {
     Error::invalid(format!("this driver cannot {verb}"))
 }
 
-/// The sizes that a caller accepts, in GiB.
+/// A capacity range, in GiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Size {
-    /// The least.
+    /// The minimum.
     pub least: Option<u64>,
-    /// The most.
+    /// The maximum.
     pub most: Option<u64>,
 }
 
@@ -111,13 +113,13 @@ impl Size {
         Self { least: Some(gib), most: None }
     }
 
-    /// Whether a volume of this size will do.
+    /// Whether this size is within the range.
     pub fn admits(self, gib: u64) -> bool {
         self.least.is_none_or(|least| gib >= least) && self.most.is_none_or(|most| gib <= most)
     }
 
-    /// The smallest size that suits both the caller and the cloud, or near `default` if the
-    /// caller named no least.
+    /// The smallest size within both this range and `possible`. If the range has no minimum, the
+    /// size closest to `default`.
     ///
     /// # Errors
     ///
@@ -129,43 +131,45 @@ impl Size {
             return Ok(gib);
         }
         let (least, most) = possible.into_inner();
-        let message = format!("the requested range holds no possible size ({least} to {most} GiB)");
+        let message = format!(
+            "the requested capacity range is outside the supported sizes ({least} to {most} GiB)"
+        );
         Err(Error::new(ErrorKind::OutOfRange, message))
     }
 }
 
-/// What a new volume holds.
+/// The content source of a new volume.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Content {
     /// Nothing.
     #[default]
     Blank,
-    /// What the snapshot with this id does.
+    /// The snapshot with this id.
     Restored(String),
-    /// What the volume with this id does.
+    /// The volume with this id.
     Cloned(String),
 }
 
-/// The work of [`Disks::create`].
+/// The arguments of [`Disks::create`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct DiskRequest {
     /// The name by which a retry finds the volume.
     pub name: String,
-    /// Its size.
+    /// Its capacity range.
     pub size: Size,
     /// The parameters of its StorageClass, as typed. Read them through [`crate::Parameters`].
     pub parameters: Values,
-    /// The parameters of its VolumeAttributesClass, which beat those.
+    /// The parameters of its VolumeAttributesClass, which override those of the StorageClass.
     pub attributes: Values,
-    /// Where it may be, the best place first. Empty for anywhere.
+    /// The allowed topologies, the preferred one first. Empty for any.
     pub places: Vec<Values>,
-    /// What it holds.
+    /// Its content source.
     pub content: Content,
     /// Whether several nodes must be able to use it at once.
     pub shared: bool,
-    /// The filesystem that its users ask for, if they name one.
+    /// The requested filesystem type, if any.
     pub fs_type: Option<String>,
 }
 
@@ -184,15 +188,15 @@ pub struct Disk {
     pub id: String,
     /// Its size in GiB.
     pub gib: u64,
-    /// The places from which it can be reached. Empty for everywhere.
+    /// The topologies from which it is accessible. Empty for all.
     pub places: Vec<Values>,
-    /// What its node needs to know, which is stored with the id. It must hold no secret.
+    /// The volume context, which is stored in the PersistentVolume. It must hold no secret.
     pub context: Values,
     /// Whether several nodes can use it at once.
     pub shareable: bool,
-    /// A Secret to store for the nodes, if there is a cluster to store it in.
+    /// A Secret to create for the nodes, if the driver runs in a cluster.
     pub secret: Option<(SecretName, Secrets)>,
-    /// Whether that replaces other contents of the same Secret, as after a key was rotated.
+    /// Whether to overwrite that Secret if it exists, as after a key rotation.
     pub replaces_secret: bool,
     /// The ids of the nodes that it is attached to. [`Disks::create`] may leave them out.
     pub nodes: Vec<String>,
@@ -246,7 +250,7 @@ impl fmt::Debug for Secrets {
     }
 }
 
-/// The work of [`Disks::attach`].
+/// The arguments of [`Disks::attach`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Attachment {
@@ -254,12 +258,11 @@ pub struct Attachment {
     pub disk: String,
     /// The node's id, from [`crate::Host::node_id`].
     pub node: String,
-    /// The volume's context. Unknown keys must be passed over.
+    /// The volume context. Unknown keys must be ignored.
     pub context: Values,
-    /// What Kubernetes believes to be attached, by the id of every node of the cluster. `None`
-    /// without a cluster.
+    /// The VolumeAttachments of every node of the cluster, by node id. `None` without a cluster.
     pub records: Option<BTreeMap<String, Records>>,
-    /// The node's Node, whose providerID or labels may be needed to find its machine. `None`
+    /// The Node object, whose providerID or labels may be needed to find the machine. `None`
     /// without a cluster.
     pub node_object: Option<crate::Node>,
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-/// What the members of a Service's load balancer follow.
+/// What a Service's load balancer has as its members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Membership {
@@ -12,7 +12,7 @@ pub enum Membership {
     Nodes,
     /// The Nodes that have one of its endpoints.
     EndpointNodes,
-    /// Its endpoints. Traffic passes no node port.
+    /// Its endpoints. Traffic goes straight to the Pods, without a node port.
     Endpoints,
 }
 
@@ -45,7 +45,7 @@ impl Endpoint {
     }
 }
 
-/// Where an endpoint stands.
+/// The readiness of an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum EndpointState {

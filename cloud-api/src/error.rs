@@ -11,8 +11,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum ErrorKind {
     /// The input is wrong in itself. Tell the user and wait for an edit.
     Invalid,
-    /// The cloud is not set up for the request: a subnet or an address is missing, say.
-    /// Tell the user and retry with backoff, since the remedy is an edit that we cannot watch.
+    /// The cloud is not set up for the request: a subnet or an address is missing, say. Tell the
+    /// user and retry with backoff, since the fix is made in the cloud, where we have no watch.
     Unready,
     /// The credentials were refused or lack a permission. Retry with backoff.
     Denied,
@@ -26,7 +26,7 @@ pub enum ErrorKind {
     AlreadyExists,
     /// The volume is in use elsewhere, or holds something that must not be destroyed.
     InUse,
-    /// No possible size is in the requested range.
+    /// No supported size is within the requested capacity range.
     OutOfRange,
     /// Anything else. Retry with backoff.
     Transient,
@@ -34,7 +34,7 @@ pub enum ErrorKind {
 
 /// A failure, worded for an operator. It never holds a secret: it ends up in events and logs.
 ///
-/// It is `Clone` because one failed write can be the answer for many Services.
+/// It is `Clone` because one failed write can be the result for many Services.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -45,7 +45,7 @@ pub struct Error {
 }
 
 impl Error {
-    /// An error of the given kind. Include the cloud's own code and words in `message`.
+    /// An error of the given kind. Include the cloud's error code and message in `message`.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self { kind, message: message.into(), code: None, retry_after: None }
     }
@@ -96,7 +96,7 @@ impl Error {
         self.code.as_deref()
     }
 
-    /// The least time to wait before the next try, if the cloud named one.
+    /// The minimum wait before a retry, if the cloud gave one.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }

@@ -1,4 +1,4 @@
-//! The last check before a write leaves the process.
+//! Fencing: stops a process that has lost the leader election from writing.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,9 +7,9 @@ use crate::{Error, Result};
 
 /// Says whether this process may write to the cloud right now.
 ///
-/// A leader that was frozen may wake after its successor took over, with work half done and its
-/// timers yet to fire. So a provider calls [`Fence::check`] right before it sends each write,
-/// each retry included. The default fence is always open.
+/// A leader that was frozen may resume after another replica took over, with work half done and
+/// before any of its timers fire. So a provider calls [`Fence::check`] right before each write,
+/// including each retry. The default fence is always open.
 #[derive(Clone)]
 pub struct Fence(Arc<dyn Fn() -> bool + Send + Sync>);
 
@@ -19,11 +19,11 @@ impl Fence {
         Self(Arc::new(is_open))
     }
 
-    /// Passes if a write may be sent now.
+    /// Succeeds if a write may be sent now.
     ///
     /// # Errors
     ///
-    /// If this process is not the leader, or was started only to read.
+    /// If this process is not the leader, or is read-only.
     pub fn check(&self) -> Result<()> {
         if (self.0)() { Ok(()) } else { Err(Error::transient("this process may not write now")) }
     }

@@ -1,4 +1,4 @@
-//! Looking a cloud over for the operator: what is set up wrongly, and what was left behind.
+//! Checks of a cloud for the operator: what is misconfigured, and what was left behind.
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 
-use crate::{Cluster, IpNet, Result, RouteRequest};
+use crate::{Cluster, IpNet, Orphan, Result, RouteRequest};
 
 /// A volume has no PersistentVolume until its provisioner is done with it.
 const NEW_VOLUME: Duration = Duration::from_secs(3600);
@@ -17,8 +17,8 @@ pub trait Inspector: Send + Sync {
     /// Checks the set-up that this cloud needs. A read that fails is a finding too.
     async fn diagnose(&self, survey: &Survey) -> Vec<Finding>;
 
-    /// What carries this cluster's marks of ownership and serves nothing in `survey`, in an order
-    /// in which it can be deleted. What is shared or another controller's is left out.
+    /// The resources that this cluster owns and that nothing in `survey` uses, in an order in
+    /// which they can be deleted. Those that are shared or another controller's are left out.
     ///
     /// # Errors
     ///
@@ -26,13 +26,13 @@ pub trait Inspector: Send + Sync {
     async fn orphans(&self, survey: &Survey) -> Result<Vec<Orphan>>;
 }
 
-/// All that the cluster has a use for.
+/// What the cluster has, and so may need cloud resources for.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Survey {
     /// Its Services and Nodes.
     pub cluster: Cluster,
-    /// The ranges from which pod ranges are cut; empty if the cloud does not route them.
+    /// `--cluster-cidr`; empty if the cloud does not route pod CIDRs.
     pub cluster_cidrs: Vec<IpNet>,
     /// The ids of its PersistentVolumes, in lower case; `None` if they could not be listed.
     pub volumes: Option<BTreeSet<String>>,
@@ -129,7 +129,7 @@ impl Finding {
                 "set the cloud up as the message says, or correct the cloud config"
             }
             crate::ErrorKind::Exhausted => "ask the cloud for a higher quota",
-            _ => "check the way to the cloud's API, and try again",
+            _ => "check the connection to the cloud's API, and try again",
         };
         Self::new(Severity::Problem, subject, error, remedy)
     }
@@ -137,41 +137,10 @@ impl Finding {
     /// How much of a default quota is used. From four fifths on it is a warning.
     pub fn quota(subject: impl Display, used: usize, limit: usize) -> Self {
         let message = format!("{used} of a default quota of {limit}");
-        match used * 5 >= limit * 4 {
-            true => Self::new(
-                Severity::Warning,
-                subject,
-                message,
-                "have the quota raised if it has not been, or use less of it",
-            ),
-            false => Self::ok(subject, message),
+        if used * 5 < limit * 4 {
+            return Self::ok(subject, message);
         }
-    }
-}
-
-/// A resource that nothing has a use for any more.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Orphan {
-    /// Its kind in plain words.
-    pub kind: String,
-    /// Its name or id.
-    pub name: String,
-    /// Why it is ours, and why it is unused.
-    pub evidence: String,
-    /// The program and the arguments that would delete it, unquoted.
-    pub command: Vec<String>,
-}
-
-impl Orphan {
-    /// An orphan that `command` would delete.
-    pub fn new(kind: &str, name: impl Display, evidence: impl Display, command: &[&str]) -> Self {
-        let command = command.iter().map(|&word| word.to_owned()).collect();
-        Self {
-            kind: kind.to_owned(),
-            name: name.to_string(),
-            evidence: evidence.to_string(),
-            command,
-        }
+        let remedy = "ask for a higher quota if you have not yet, or use less of it";
+        Self::new(Severity::Warning, subject, message, remedy)
     }
 }

@@ -10,13 +10,13 @@ use crate::{Change, Lookup, Mode, Node, Result};
 /// Tag values by key.
 pub type Tags = BTreeMap<String, String>;
 
-/// Reads and writes the tags of instances, many at a time.
+/// Reads and writes the tags of instances, in batches.
 ///
 /// # Guarantees
 ///
-/// - The answers are as many as the Nodes, and in their order. One bad Node fails no other.
+/// - There is one result for each Node, in the same order. One Node's error affects no other.
 /// - Tags that a call does not name are kept.
-/// - An instance that is already as wanted is not written, and its list of changes is empty.
+/// - An instance that needs no change is not written, and its list of changes is empty.
 #[async_trait]
 pub trait InstanceTags: Send + Sync {
     /// All tags of each Node's instance.

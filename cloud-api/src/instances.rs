@@ -7,14 +7,14 @@ use async_trait::async_trait;
 
 use crate::{Address, Labels, Node, Result};
 
-/// Finds the instances of Nodes, many at a time.
+/// Finds the instances of Nodes, in batches.
 ///
 /// # Guarantees
 ///
-/// - The answers are as many as the Nodes, and in their order. One bad Node fails no other.
+/// - There is one result for each Node, in the same order. One Node's error affects no other.
 /// - A Node is found by its providerID, or by its name if it has none.
-/// - [`Lookup::Gone`] gets a Node deleted, so it comes only from a read made during this call.
-///   A providerID that is malformed, or outside our region or account, is an error.
+/// - [`Lookup::Gone`] gets a Node deleted, so it comes only from a read made during this call. A
+///   providerID that is malformed, or outside our region or account, is an error.
 #[async_trait]
 pub trait Instances: Send + Sync {
     /// Looks the Nodes up, filling in at least what `purpose` needs.
@@ -56,7 +56,7 @@ pub enum Lookup<T> {
     Found(T),
     /// The cloud says that there is no such instance.
     Gone,
-    /// The Node is not this provider's business, such as a machine on the premises.
+    /// This provider does not manage the Node: it is an on-premises machine, say.
     Unmanaged,
 }
 
@@ -90,13 +90,13 @@ pub struct Instance {
     pub labels: Labels,
     /// Whether it is stopped.
     pub shut_down: bool,
-    /// Whether it is known to run. One that is starting or being changed may be neither this nor
-    /// shut down.
+    /// Whether it is known to be running. While it starts or is updated, both this and `shut_down`
+    /// may be false.
     pub running: bool,
 }
 
 impl Instance {
-    /// A running instance of which nothing else is known.
+    /// An instance of which only the providerID is known.
     pub fn new(provider_id: impl Into<String>) -> Self {
         Self { provider_id: provider_id.into(), ..Self::default() }
     }

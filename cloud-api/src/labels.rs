@@ -1,4 +1,4 @@
-//! A Node's labels, packed: a map would take more memory than all the rest of the Node.
+//! A Node's labels, packed into one string: a map would take more memory than the rest of the Node.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,8 +6,8 @@ use std::fmt;
 /// Ends each key and each value. Kubernetes allows it in neither.
 const END: char = '\0';
 
-/// Keys and values in the order of the keys. Make one with `collect` or `from`: of equal keys the
-/// last counts, and a pair with a NUL in it is left out.
+/// Keys and values, sorted by key. Make one with `collect` or `from`. For a duplicate key the last
+/// value wins, and a pair that contains a NUL is dropped.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Labels(Box<str>);
 
@@ -35,7 +35,7 @@ impl<K: Into<String>, V: Into<String>> FromIterator<(K, V)> for Labels {
         let mut sorted: BTreeMap<String, String> = pairs.collect();
         sorted.retain(|key, value| !key.contains(END) && !value.contains(END));
         let packed = sorted.iter().map(|(key, value)| format!("{key}{END}{value}{END}"));
-        Self(Vec::from_iter(packed).concat().into())
+        Self(packed.collect::<Vec<_>>().concat().into())
     }
 }
 
@@ -58,7 +58,7 @@ mod tests {
     #[test]
     fn neither_an_empty_value_nor_a_nul_makes_a_value_pass_for_a_key() {
         let labels = Labels::from([("c", ""), ("a", "old"), ("b", "x\0y"), ("a", "d"), ("e", "")]);
-        assert_eq!(Vec::from_iter(labels.iter()), [("a", "d"), ("c", ""), ("e", "")]);
+        assert_eq!(labels.iter().collect::<Vec<_>>(), [("a", "d"), ("c", ""), ("e", "")]);
         assert_eq!((labels.get("c"), labels.get("d")), (Some(""), None));
     }
 }

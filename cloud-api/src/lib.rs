@@ -1,18 +1,18 @@
 //! The traits that a cloud implements to work with cloud-controller.
 //!
-//! This crate holds traits and plain values only: no SDK, no Kubernetes client and no I/O.
-//! Start at [`ProviderFactory`], which makes a [`CloudProvider`], whose capabilities are all
-//! optional. A small cloud can implement [`SimpleLoadBalancers`] in place of [`LoadBalancers`].
+//! This crate holds traits and plain values only: no SDK, no Kubernetes client and no I/O. Start at
+//! [`ProviderFactory`], which makes a [`CloudProvider`], whose capabilities are all optional. A
+//! small cloud can implement [`SimpleLoadBalancers`] in place of [`LoadBalancers`].
 //!
 //! Structs are `#[non_exhaustive]`: make one with its constructor, then set its public fields.
 //!
 //! # Guarantees of every trait
 //!
-//! - **No state but the cluster's and the cloud's.** Any future or stream may be dropped at any
+//! - **All state is in the cluster or the cloud.** Any future or stream may be dropped at any
 //!   point, and the process may die. The next call finishes the work.
-//! - **No change, no write.** A call that finds the cloud as wanted writes nothing.
-//! - **Only what is ours.** Other people's resources, and their parts of a shared one, stay.
-//! - **"Gone" is an answer** from a fresh read, never inferred from an error or a cache.
+//! - **No needless writes.** A call that finds the cloud in the desired state writes nothing.
+//! - **Only our resources change.** Those of others, and their parts of a shared one, are kept.
+//! - **"Gone" comes from a fresh read.** It is never inferred from an error or a cache.
 
 mod annotation;
 mod backend_health;
@@ -31,6 +31,7 @@ mod load_balancers;
 mod metric;
 mod node;
 mod one_by_one;
+mod orphan;
 mod other_controller;
 mod parameters;
 mod provider;
@@ -51,7 +52,7 @@ pub use disks::{
 pub use endpoint::{Endpoint, EndpointState, Membership};
 pub use error::{Error, ErrorKind, Result};
 pub use fence::Fence;
-pub use inspection::{Finding, Inspector, Orphan, Severity, Survey};
+pub use inspection::{Finding, Inspector, Severity, Survey};
 pub use instance_tags::{InstanceTags, Tags};
 pub use instances::{Instance, Instances, Lookup, Purpose};
 pub use labels::Labels;
@@ -61,6 +62,7 @@ pub use load_balancers::{
 pub use metric::{Metric, MetricKind, Metrics};
 pub use node::{Address, AddressKind, Node};
 pub use one_by_one::{OneByOne, SimpleLoadBalancers};
+pub use orphan::{Orphan, OrphanCheck};
 pub use other_controller::{Bindings, OtherController};
 pub use parameters::Parameters;
 pub use provider::{CloudProvider, ProviderFactory, Reference};

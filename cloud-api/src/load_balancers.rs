@@ -10,34 +10,34 @@ use crate::{
     Uid, Warning,
 };
 
-/// Settles the load balancers of many Services at once, and answers for each as it finishes.
+/// Reconciles the load balancers of a batch of Services, and reports on each as it finishes.
 ///
 /// # Guarantees
 ///
-/// - Each due Service gets exactly one [`Report`]. A bad or slow one holds up no other beyond
-///   one shared write.
-/// - A Service that is not due keeps the entries that it has in a shared resource.
+/// - Each Service in the batch gets exactly one [`Report`]. One that fails or is slow delays the
+///   others by at most one shared write.
+/// - A Service outside the batch keeps its entries in a shared resource.
 /// - An invalid Service gets an [`Invalid`](crate::ErrorKind::Invalid) error. Its load balancer
-///   keeps its settings, its members still follow the Nodes, and it can still be deleted.
-/// - [`State::Gone`] means that nothing of the Service is left, even if the load balancer itself
-///   had vanished before or was never finished.
-/// - A cluster without Nodes leaves members as they are: see [`crate::Cluster::backends`].
+///   keeps its settings, its members are still updated, and it can still be deleted.
+/// - [`State::Gone`] means that none of the Service's resources is left, even if the load balancer
+///   itself was already deleted or was never fully created.
+/// - In a cluster without Nodes, members do not change: see [`crate::Cluster::backends`].
 ///
 /// # Assumptions
 ///
-/// Calls may overlap, but never on the same Service. A due Service stays listed in the cluster
-/// until its report is out. The caller keeps polling the stream or drops it; dropping it starts
-/// no further write for its Services.
+/// Calls may be concurrent, but never for the same Service. A Service stays listed in the cluster
+/// until it has been reported. The caller keeps polling the stream or drops it; once it is dropped,
+/// no further write starts for its Services.
 pub trait LoadBalancers: Send + Sync {
-    /// Brings the cloud in line with what the due Services want.
+    /// Reconciles the cloud with the Services in the batch.
     fn sync(&self, batch: Batch) -> BoxStream<'_, (Uid, Report)>;
 
-    /// How long after a write this cloud's reads may still show the state before it, which is
-    /// [`Setup::read_lag`](crate::Setup::read_lag) if they lag at all.
+    /// How long after a write this cloud's reads may be stale. It is
+    /// [`Setup::read_lag`](crate::Setup::read_lag) if the cloud is eventually consistent.
     ///
-    /// For this long after each change the caller syncs the Service a few more times. For this
+    /// For this long after each change, the caller syncs the Service a few more times. For this
     /// long after its own start, it does not trust [`State::Gone`] for a Service that an earlier
-    /// process worked on. So a provider has to allow only for the writes of this process.
+    /// process worked on. So a provider only has to track the writes of this process.
     fn read_lag(&self) -> Duration {
         Duration::ZERO
     }
@@ -53,14 +53,14 @@ pub trait LoadBalancers: Send + Sync {
         None
     }
 
-    /// Which Nodes this cloud would put behind the Service's load balancer, whatever
-    /// [`Node::backend`] says. The caller counts on no other to serve it.
+    /// Which Nodes this cloud would put behind the Service's load balancer, regardless of
+    /// [`Node::backend`]. The caller assumes that no other Node can serve the Service.
     fn node_filter(&self, _service: &Service) -> NodeFilter<'_> {
         Box::new(|_| true)
     }
 
-    /// What the Service's members follow. Unless it is the Nodes, the caller fills in
-    /// [`Cluster::endpoints`](crate::Cluster::endpoints), and syncs the [`Scope::Members`] when
+    /// What the Service's load balancer has as members. Unless that is the Nodes, the caller fills
+    /// in [`Cluster::endpoints`](crate::Cluster::endpoints), and syncs with [`Scope::Members`] when
     /// they change, at most once a second.
     fn membership(&self, _service: &Service) -> Membership {
         Membership::Nodes
@@ -75,29 +75,29 @@ pub trait LoadBalancers: Send + Sync {
 /// See [`LoadBalancers::node_filter`].
 pub type NodeFilter<'a> = Box<dyn Fn(&Node) -> bool + Send + 'a>;
 
-/// How much of a load balancer is due.
+/// How much of a load balancer to reconcile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Scope {
     /// All of it.
     Everything,
-    /// Only the Nodes or the endpoints changed: settle the members and the rules that admit traffic
-    /// to them. A load balancer that does not exist is not created. The caller looks only at
+    /// Only the Nodes or the endpoints changed: reconcile the members and the firewall rules that
+    /// allow traffic to them. A missing load balancer is not created. The caller only checks
     /// whether the state is an error, so [`State::Ready`] may repeat the Service's status.
     Members,
 }
 
-/// The work of one call to [`LoadBalancers::sync`].
+/// The arguments of [`LoadBalancers::sync`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Batch {
-    /// The Services to settle.
+    /// The Services to reconcile.
     pub due: Vec<Uid>,
     /// Where to read them, and the Nodes.
     pub cluster: Live,
     /// Whether to write.
     pub mode: Mode,
-    /// How much to settle.
+    /// How much to reconcile.
     pub scope: Scope,
     /// The same fence as [`Setup::fence`](crate::Setup::fence), for code that has no setup.
     pub fence: Fence,
@@ -110,35 +110,35 @@ impl Batch {
     }
 }
 
-/// Where a Service's load balancer stands.
+/// The state of a Service's load balancer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum State {
-    /// It is as wanted, at these addresses. In a dry run they are those that it has now, if any.
+    /// It matches the Service, and has these addresses. A dry run gives its current ones, if any.
     Ready(Vec<Ingress>),
-    /// The cloud needs time, and nothing is wrong. Ask again after this long.
+    /// The cloud is still working, and nothing is wrong. Sync again after this long.
     Pending(Duration),
-    /// The Service is wanted absent, and nothing of it is left.
+    /// The Service is [`Want::Absent`](crate::Want::Absent), and all its resources are deleted.
     Gone,
     /// Another controller serves this Service. Its status must be left alone.
     Elsewhere,
 }
 
-/// The answer for one Service.
+/// The result of a sync for one Service.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Report {
-    /// Where it stands, or why it could not be settled.
+    /// The state, or why the sync failed.
     pub state: Result<State>,
-    /// What was changed, or would be in a dry run. Empty if the cloud was as wanted.
+    /// What was changed, or would be in a dry run. Empty if the cloud was up to date.
     pub changes: Vec<Change>,
     /// What the user should know.
     pub warnings: Vec<Warning>,
-    /// When to settle the [`Scope::Members`] again though no Node changes, because one of them
-    /// cannot join yet. Unlike [`State::Pending`], this does not hold the address back.
+    /// When to sync with [`Scope::Members`] again even if no Node changes, because a member cannot
+    /// be added yet. Unlike [`State::Pending`], this does not delay publishing the address.
     pub members_due: Option<Duration>,
-    /// How the members stand. Without this, a sync that succeeds is taken to have put the backends
-    /// in, and to have ended all traffic to the other Nodes.
+    /// The state of the members. Without it, the caller assumes that a successful sync has added
+    /// all backends and ended all traffic to the other Nodes.
     pub members: Option<Members>,
 }
 
@@ -146,12 +146,11 @@ pub struct Report {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Members {
-    /// If no backend is a member: the cause, and the cure.
+    /// If no backend is a member: the cause, and how to fix it.
     pub missing: Option<String>,
-    /// By name, the [draining](Node::draining) Nodes that the load balancer has not let go of.
+    /// The [draining](Node::draining) Nodes that are still behind the load balancer, by name.
     pub attached: BTreeMap<String, Attached>,
-    /// For how long traffic may still reach a Node after the load balancer has let go of it, or
-    /// has begun to.
+    /// How long traffic may still reach a Node after its removal from the load balancer began.
     pub drain_time: Duration,
 }
 
@@ -159,11 +158,11 @@ pub struct Members {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Attached {
-    /// It has yet to be taken out.
+    /// It has not been removed yet.
     Member,
-    /// It is out, and the cloud is draining its connections.
+    /// It was removed, and the cloud is draining its connections.
     Draining,
-    /// It will not be taken out. This is the cause, and the cure.
+    /// It will not be removed. The text gives the cause, and how to fix it.
     Pinned(String),
 }
 
@@ -173,12 +172,12 @@ impl Report {
         Self { state, changes: Vec::new(), warnings: Vec::new(), members_due: None, members: None }
     }
 
-    /// The answer for a due Service that the cluster does not list.
+    /// The report for a Service in the batch that the cluster does not list.
     pub fn unlisted(uid: &Uid) -> Self {
         Self::new(Err(Error::transient(format!("no Service with UID {uid} is listed"))))
     }
 
-    /// The report on a Service that was paused while it waited for its turn.
+    /// The report for a Service that was paused while it was queued.
     pub fn paused() -> Self {
         Self::new(Ok(State::Pending(Duration::from_secs(1))))
     }

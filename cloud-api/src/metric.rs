@@ -1,6 +1,6 @@
-//! Metrics that a provider declares and the controller serves.
+//! Metrics that a provider declares and the controller exports.
 
-/// How a metric's values add up.
+/// The Prometheus type of a metric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MetricKind {
@@ -16,7 +16,7 @@ pub enum MetricKind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metric {
-    /// How its values add up.
+    /// Its type.
     pub kind: MetricKind,
     /// Its full Prometheus name.
     pub name: &'static str,
@@ -38,7 +38,7 @@ impl Metric {
     }
 }
 
-/// Takes measurements. `()` throws them away.
+/// Records measurements. `()` discards them.
 pub trait Metrics: Send + Sync {
     /// Records `value`, with one entry of `labels` for each label of `metric`.
     fn record(&self, metric: &Metric, labels: &[&str], value: f64);

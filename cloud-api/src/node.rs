@@ -12,7 +12,7 @@ use crate::Labels;
 pub struct Node {
     /// The Node's name.
     pub name: String,
-    /// `spec.providerID`, unless it is empty. A provider then goes by the name.
+    /// `spec.providerID`, unless it is empty. A provider then looks the Node up by name.
     pub provider_id: Option<String>,
     /// All of its labels.
     pub labels: Labels,
@@ -22,9 +22,9 @@ pub struct Node {
     pub pod_cidrs: Vec<IpNet>,
     /// Whether Kubernetes wants it behind load balancers. A provider may narrow this further.
     pub backend: bool,
-    /// Whether it is marked to go. It is then no `backend`, unless a Service cannot do without it:
-    /// see [`Cluster::backends_of`](crate::Cluster::backends_of). Its open connections should
-    /// last, so the firewall rules that admit them stay.
+    /// Whether it is marked for removal. It is then not a `backend`, unless it is the last Node
+    /// that serves some Service: see [`Cluster::backends_of`](crate::Cluster::backends_of). Its
+    /// open connections should finish, so the firewall rules that allow them stay.
     pub draining: bool,
 }
 

@@ -1,4 +1,4 @@
-//! Load balancers for a cloud that has no use for batches.
+//! A simpler interface for a cloud whose load balancers need no batching.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::{
     State, Uid, Want,
 };
 
-/// How many Services of one batch are worked on together.
+/// How many Services of one batch are synced concurrently.
 const CONCURRENCY: usize = 8;
 
 /// One load balancer for each Service. Wrap it in [`OneByOne`] to get [`LoadBalancers`].
@@ -18,15 +18,15 @@ const CONCURRENCY: usize = 8;
 /// The methods must be idempotent. They may run at the same time for different Services.
 #[async_trait]
 pub trait SimpleLoadBalancers: Send + Sync {
-    /// Creates or updates the Service's load balancer and says where it is reached.
-    /// `backends` is `None` if the members must stay as they are.
+    /// Creates or updates the Service's load balancer, and returns its addresses. `backends` is
+    /// `None` if the members must not change.
     async fn ensure(
         &self,
         service: &Service,
         backends: Option<&[Arc<Node>]>,
     ) -> Result<Vec<Ingress>>;
 
-    /// Removes all that the Service has in the cloud. Nothing to remove is a success.
+    /// Deletes all of the Service's cloud resources. It succeeds if there are none.
     async fn delete(&self, service: &Service) -> Result<()>;
 
     /// Sets the members of a load balancer that has an address, and creates nothing. By default
@@ -35,8 +35,8 @@ pub trait SimpleLoadBalancers: Send + Sync {
         self.ensure(service, Some(backends)).await.map(drop)
     }
 
-    /// The changes that `ensure` or `delete` would make. Without it there is no `plan` command
-    /// and no search for drift.
+    /// The changes that `ensure` or `delete` would make. Without it there is no `plan` command and
+    /// no drift detection.
     async fn plan(
         &self,
         _service: &Service,

@@ -1,9 +1,10 @@
-//! A second controller of load balancers, which some clusters run beside the cloud controller.
+//! A second load balancer controller, such as aws-load-balancer-controller, which some clusters run
+//! beside the cloud controller.
 
 use crate::Service;
 
 /// A controller that a Service selects by its class or by an annotation, and that a provider can
-/// stand in for. Make one with `default`, then set its fields.
+/// replace. Make one with `default`, then set its fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OtherController {
@@ -15,17 +16,18 @@ pub struct OtherController {
     pub annotation: (&'static str, &'static [&'static str]),
     /// Whether the provider serves its Services. Otherwise they wait for it.
     pub is_replaced: bool,
-    /// What the user does to have them served, worded to follow "or".
+    /// How the user makes this provider serve them, worded to follow "or".
     pub switch: &'static str,
     /// The finalizer that its Services get in place of the usual one.
     pub finalizer: &'static str,
     /// The objects that it keeps for each Service that it works on.
     pub bindings: Option<Bindings>,
-    /// How the names of its Pod readiness gates start.
+    /// The prefix of its Pod readiness gates.
     pub readiness_gate_prefix: Option<&'static str>,
 }
 
-/// A custom resource in a Service's namespace. Nothing is written for a Service that has one.
+/// A custom resource in a Service's namespace, such as a TargetGroupBinding. Nothing is written for
+/// a Service that has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Bindings {

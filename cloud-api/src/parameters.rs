@@ -2,7 +2,7 @@
 
 use crate::{Annotations, Error, Result, Setting, Values};
 
-/// What the sidecars add: the names of the claim, the volume and the snapshot.
+/// The prefix of the parameters that CSI sidecars add: the names of the PVC, PV and snapshot.
 const METADATA: &str = "csi.storage.k8s.io/";
 
 /// Parameters whose keys are matched in any case. A setting whose name ends in `*` is a prefix.
@@ -10,13 +10,14 @@ const METADATA: &str = "csi.storage.k8s.io/";
 pub struct Parameters(Values);
 
 impl Setting {
-    /// Declares a parameter that is known and refused, with the reason.
+    /// Declares a parameter that is known but rejected, with the reason.
     pub const fn unsupported(name: &'static str, reason: &'static str) -> Self {
         Self::new(name, UNSUPPORTED, "", reason)
     }
 
     fn matches(&self, key: &str) -> bool {
-        let (name, key) = (self.name.to_lowercase(), key.to_lowercase());
+        let name = self.name.to_lowercase();
+        let key = key.to_lowercase();
         name.strip_suffix('*').map_or(name == key, |prefix| key.starts_with(prefix))
     }
 }
@@ -24,11 +25,11 @@ impl Setting {
 const UNSUPPORTED: &str = "not supported";
 
 impl Parameters {
-    /// Reads a class.
+    /// Reads the parameters of a class.
     ///
     /// # Errors
     ///
-    /// For a key that `table` lacks or marks as unsupported, or that is there in two spellings.
+    /// For a key that is not in `table`, is marked as unsupported, or is given in two spellings.
     pub fn strict(given: &Values, table: &[Setting]) -> Result<Self> {
         let mut seen = std::collections::BTreeSet::new();
         for key in given.keys().filter(|key| !key.starts_with(METADATA)) {
@@ -53,7 +54,7 @@ impl Parameters {
         Ok(Self::lenient(given, table))
     }
 
-    /// Reads a volume's context, in which an unknown key means nothing.
+    /// Reads a volume context, in which unknown keys are ignored.
     pub fn lenient(given: &Values, table: &[Setting]) -> Self {
         let canonical = |key: &String| {
             let exact = table.iter().find(|setting| setting.name.eq_ignore_ascii_case(key));
@@ -62,7 +63,7 @@ impl Parameters {
         Self(given.iter().map(|(key, value)| (canonical(key), value.clone())).collect())
     }
 
-    /// These parameters, with those of `stronger` in place of their own.
+    /// These parameters, overridden by those of `stronger`.
     #[must_use]
     pub fn overlaid(mut self, stronger: Self) -> Self {
         self.0.extend(stronger.0);
@@ -74,7 +75,7 @@ impl Parameters {
         Annotations::new(&self.0).text(setting)
     }
 
-    /// The value as `parse` understands it.
+    /// The value, parsed by `parse`.
     ///
     /// # Errors
     ///
@@ -105,7 +106,7 @@ impl Parameters {
         self.parse(setting, |text| text.to_lowercase().parse().ok())
     }
 
-    /// The one of `choices` that the value is, in any case.
+    /// The entry of `choices` that matches the value, ignoring case.
     ///
     /// # Errors
     ///
@@ -155,7 +156,7 @@ mod tests {
             (parameters.text(&TYPE), parameters.metadata("pv/name")),
             (Some("a"), Some("pv"))
         );
-        assert_eq!(Vec::from_iter(parameters.all(&TAGS)), ["k=v"]);
+        assert_eq!(parameters.all(&TAGS).collect::<Vec<_>>(), ["k=v"]);
     }
 
     #[test]

@@ -22,12 +22,12 @@ pub trait CloudProvider: Send + Sync {
         None
     }
 
-    /// The machines behind Nodes.
+    /// The VM instances of Nodes.
     fn instances(&self) -> Option<Arc<dyn Instances>> {
         None
     }
 
-    /// Tags on those machines.
+    /// Tags on those instances.
     fn instance_tags(&self) -> Option<Arc<dyn InstanceTags>> {
         None
     }
@@ -37,7 +37,7 @@ pub trait CloudProvider: Send + Sync {
         None
     }
 
-    /// Routes to the Nodes' pod ranges.
+    /// Routes to the Nodes' pod CIDRs.
     fn routes(&self) -> Option<Arc<dyn Routes>> {
         None
     }
@@ -72,7 +72,7 @@ pub trait ProviderFactory: Send + Sync {
         Reference::default()
     }
 
-    /// Whether the controller should assign pod ranges under `--allocate-node-cidrs`. Most
+    /// Whether the controller should assign pod CIDRs under `--allocate-node-cidrs`. Most
     /// clouds leave that to kube-controller-manager, and the two must not both do it.
     fn allocates_pod_ranges(&self) -> bool {
         false

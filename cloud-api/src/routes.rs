@@ -1,4 +1,4 @@
-//! Routes that carry each Node's pod ranges to it.
+//! Routes to each Node's pod CIDRs.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,20 +8,20 @@ use ipnet::IpNet;
 
 use crate::{Change, Mode, Node, Result};
 
-/// Keeps one route for each pod range of each Node.
+/// Keeps one route for each pod CIDR of each Node.
 ///
 /// # Guarantees
 ///
-/// - One bad Node or route fails no other.
-/// - A route is deleted only if [`RouteRequest::may_delete`] its destination, and no Node wants it
-///   as it is.
+/// - An error for one Node or route affects no other.
+/// - A route is deleted only if [`RouteRequest::may_delete`] allows its destination, and no Node
+///   needs it.
 ///
 /// # Assumptions
 ///
-/// Calls that write do not overlap.
+/// Calls that write are never concurrent.
 #[async_trait]
 pub trait Routes: Send + Sync {
-    /// Brings the route tables in line with the Nodes.
+    /// Reconciles the route tables with the Nodes.
     ///
     /// # Errors
     ///
@@ -29,13 +29,13 @@ pub trait Routes: Send + Sync {
     async fn sync(&self, request: &RouteRequest) -> Result<RouteReport>;
 }
 
-/// The work of one call to [`Routes::sync`].
+/// The arguments of [`Routes::sync`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct RouteRequest {
-    /// Every Node of the cluster, with or without pod ranges.
+    /// Every Node of the cluster, with or without pod CIDRs.
     pub nodes: Vec<Arc<Node>>,
-    /// The ranges from which pod ranges are cut.
+    /// The ranges from which pod CIDRs are allocated.
     pub cluster_cidrs: Vec<IpNet>,
     /// Whether to write.
     pub mode: Mode,
@@ -47,19 +47,19 @@ impl RouteRequest {
         Self { nodes, cluster_cidrs, mode: Mode::Apply }
     }
 
-    /// Whether an unwanted route to `destination` is ours to delete. It must lie wholly inside a
-    /// cluster range: a wider route that merely overlaps one is somebody else's. A cluster
-    /// without Nodes deletes nothing.
+    /// Whether we may delete a stale route to `destination`. It must lie wholly inside a cluster
+    /// CIDR: a wider route that merely overlaps one belongs to someone else. In a cluster without
+    /// Nodes, nothing is deleted.
     pub fn may_delete(&self, destination: &IpNet) -> bool {
         !self.nodes.is_empty() && self.cluster_cidrs.iter().any(|cidr| cidr.contains(destination))
     }
 }
 
-/// The answer of [`Routes::sync`].
+/// The result of [`Routes::sync`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RouteReport {
-    /// By Node name, whether all of its routes exist. Nodes without pod ranges are left out; those
+    /// By Node name, whether all of its routes exist. Nodes without pod CIDRs are left out; those
     /// that the provider does not manage count as routed.
     pub nodes: BTreeMap<String, Result<()>>,
     /// What was changed, each with the name of the Node that it is for. A stale route has none.

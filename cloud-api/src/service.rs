@@ -9,8 +9,6 @@ use ipnet::IpNet;
 
 use crate::{Error, Labels, Result};
 
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
-
 /// A Service's UID. Unlike its name, it is never reused.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Uid(Arc<str>);
@@ -26,8 +24,8 @@ impl Uid {
         &self.0
     }
 
-    /// The name from which cloud resources take theirs: `a` and the UID without its dashes,
-    /// cut to 32 characters.
+    /// The base name of the Service's cloud resources: `a` and the UID without its dashes, cut to
+    /// 32 characters.
     pub fn cloud_name(&self) -> String {
         "a".chars().chain(self.0.chars().filter(|&c| c != '-')).take(32).collect()
     }
@@ -44,14 +42,14 @@ impl fmt::Display for Uid {
     }
 }
 
-/// Whether a Service should have a load balancer. Not being listed never means "delete".
+/// Whether a Service should have a load balancer. A missing Service never means "delete".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Want {
     /// It should have one.
     Present,
-    /// It is being deleted or has another type now. Its other fields may be stale or invalid,
-    /// and must not stand in the way of the clean-up.
+    /// It is being deleted or has another type now. Its other fields may be stale or invalid, and
+    /// must not block the clean-up.
     Absent,
 }
 
@@ -83,7 +81,7 @@ impl fmt::Display for Protocol {
 pub enum Affinity {
     /// Any backend will do.
     None,
-    /// One client address keeps to one backend.
+    /// A client address always reaches the same backend.
     ClientIp,
 }
 
@@ -93,7 +91,7 @@ pub enum Affinity {
 pub enum TrafficPolicy {
     /// Every Node forwards traffic.
     Cluster,
-    /// Only Nodes with an endpoint do, which they tell at `/healthz` on the given port.
+    /// Only Nodes with an endpoint forward traffic. They report that at `/healthz` on this port.
     Local {
         /// `spec.healthCheckNodePort`.
         health_check_port: u16,
@@ -179,8 +177,8 @@ pub struct Service {
     pub name: String,
     /// Whether it should have a load balancer.
     pub want: Want,
-    /// Whether the user has stopped all writes for it. A provider that finds this set when the
-    /// Service's turn comes answers [`crate::Report::paused`].
+    /// Whether the user has paused all writes for it. A provider checks this when it starts on the
+    /// Service, and returns [`crate::Report::paused`].
     pub paused: bool,
     /// Its annotations, as the user typed them. Read them through [`crate::Annotations`].
     pub annotations: BTreeMap<String, String>,
@@ -191,8 +189,9 @@ pub struct Service {
     pub namespace_labels: Option<Labels>,
     /// `spec.selector`.
     pub selector: Labels,
-    /// `spec.loadBalancerClass`. A provider sees only that of its
-    /// [`OtherController`](crate::OtherController), and any on a Service that is wanted absent.
+    /// `spec.loadBalancerClass`. A provider sees only the class of its
+    /// [`OtherController`](crate::OtherController), or any class if the Service is
+    /// [`Want::Absent`].
     pub class: Option<String>,
     /// Its ports, in order.
     pub ports: Vec<Port>,
@@ -211,6 +210,9 @@ pub struct Service {
 }
 
 impl Service {
+    /// The annotation that [`Service::allowed_sources`] reads if the spec has no source ranges.
+    pub const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
+
     /// An IPv4 Service that wants a load balancer and has no ports yet.
     pub fn new(uid: Uid, namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self {
@@ -234,19 +236,19 @@ impl Service {
         }
     }
 
-    /// The ranges that may connect, sorted and without host bits: those of the spec, else those
-    /// of the `load-balancer-source-ranges` annotation. `None` means that neither restricts.
+    /// The ranges that may connect, sorted and without host bits: those of the spec, else those of
+    /// the `load-balancer-source-ranges` annotation. `None` means that neither is set.
     ///
     /// # Errors
     ///
-    /// One bad entry fails them all, so that a typing mistake never opens anything.
+    /// If any entry is invalid, so that a typo never widens access.
     pub fn allowed_sources(&self) -> Result<Option<Vec<IpNet>>> {
-        let annotation = self.annotations.get(SOURCE_RANGES).map_or("", |text| text.trim());
+        let annotation = self.annotations.get(Self::SOURCE_RANGES).map_or("", |text| text.trim());
         let (origin, entries): (_, Vec<&str>) = if !self.source_ranges.is_empty() {
             let entries = self.source_ranges.iter().map(String::as_str);
             ("spec.loadBalancerSourceRanges", entries.collect())
         } else if !annotation.is_empty() {
-            (SOURCE_RANGES, annotation.split(',').collect())
+            (Self::SOURCE_RANGES, annotation.split(',').collect())
         } else {
             return Ok(None);
         };
@@ -275,7 +277,7 @@ mod tests {
 
     fn annotated(ranges: &str) -> Service {
         let mut service = Service::new(Uid::new("u"), "default", "web");
-        service.annotations.insert(SOURCE_RANGES.into(), ranges.into());
+        service.annotations.insert(Service::SOURCE_RANGES.into(), ranges.into());
         service
     }
 
@@ -301,7 +303,7 @@ mod tests {
     fn one_bad_range_fails_them_all() {
         for text in ["10.0.0.0/8, 10.0.0.1", ",", "10.0.0.0/33"] {
             let error = annotated(text).allowed_sources().unwrap_err();
-            assert!(error.to_string().starts_with(SOURCE_RANGES), "{error}");
+            assert!(error.to_string().starts_with(Service::SOURCE_RANGES), "{error}");
         }
     }
 }

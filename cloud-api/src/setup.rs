@@ -44,9 +44,13 @@ pub struct Setup {
     pub metrics: Arc<dyn Metrics>,
     /// To be checked before each write.
     pub fence: Fence,
-    /// `--cloud-read-lag`: how long after a write the cloud's reads may still show the state
-    /// before it.
+    /// `--cloud-read-lag`: how long after a write the cloud's reads may be stale.
     pub read_lag: Duration,
+    /// Whether a person is running `plan`, `doctor` or `orphans`. The provider may then fall back
+    /// on the credentials and settings of the cloud's own CLI.
+    pub interactive: bool,
+    /// `--profile` of those commands: the profile of that CLI to use.
+    pub profile: Option<String>,
 }
 
 impl Setup {
@@ -62,6 +66,8 @@ impl Setup {
             metrics: Arc::new(()),
             fence: Fence::default(),
             read_lag: Self::READ_LAG,
+            interactive: false,
+            profile: None,
         }
     }
 

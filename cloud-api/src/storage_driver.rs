@@ -1,4 +1,4 @@
-//! One kind of volume that a cloud offers, with its two halves.
+//! A CSI driver that a cloud offers, with its controller side and its node side.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,26 +7,26 @@ use async_trait::async_trait;
 
 use crate::{DiskHost, Disks, Metric, Node, Parameters, Result, Setting, Setup, Tags, Values};
 
-/// One value of `--driver`. Its halves connect apart, since a node often has no credentials and
-/// a controller no metadata service.
+/// One value of `--driver`. Its two sides connect separately, since a node often has no credentials
+/// and a controller no metadata service.
 #[async_trait]
 pub trait StorageDriver: Send + Sync {
     /// What it is called and what it can do.
     fn info(&self) -> DriverInfo;
 
-    /// Refuses a StorageClass as [`Disks::create`] would, as far as that takes no call.
+    /// Validates a StorageClass as [`Disks::create`] would, without calling the cloud.
     ///
     /// # Errors
     ///
-    /// For the first parameter that is refused.
+    /// For the first invalid parameter.
     fn check(&self, parameters: &Values) -> Result<()> {
         Parameters::strict(parameters, &self.info().parameters).map(drop)
     }
 
-    /// Connects the controller's half. It writes nothing to the cloud.
+    /// Connects the controller side. It writes nothing to the cloud.
     async fn disks(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn Disks>>;
 
-    /// Connects the node's half.
+    /// Connects the node side.
     async fn host(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn DiskHost>>;
 }
 
@@ -38,8 +38,8 @@ pub struct DriverInfo {
     pub kind: &'static str,
     /// The CSI name, which users store in StorageClasses.
     pub name: &'static str,
-    /// Whether its volumes are block devices, which live in zones and are attached, modified,
-    /// cloned and snapshotted. Otherwise they are shares, which are created, grown and deleted.
+    /// Whether its volumes are block devices, which are zonal and can be attached, modified, cloned
+    /// and snapshotted. Otherwise they are file shares, which are created, expanded and deleted.
     pub block: bool,
     /// Whether [`Disks::attach`] reads [`crate::Attachment::records`].
     pub reads_records: bool,
@@ -63,11 +63,11 @@ pub struct DriverInfo {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ability {
-    /// [`Disks::snapshot`], [`Disks::delete_snapshot`], and volumes that are restored.
+    /// [`Disks::snapshot`], [`Disks::delete_snapshot`], and restoring from a snapshot.
     Snapshots,
     /// [`Disks::snapshots`].
     ListSnapshots,
-    /// Volumes that are cloned.
+    /// Cloning volumes.
     Clones,
     /// [`Disks::modify`].
     Modify,
@@ -117,7 +117,7 @@ pub struct DriverOptions {
     pub node_id: Option<String>,
     /// This machine's Node, as far as it is known: without a cluster it has only a name.
     pub node: Node,
-    /// How many attachments to leave for others, in place of the number that the driver counts.
+    /// How many attachment slots to reserve, in place of the number that the driver detects.
     pub reserved_attachments: Option<u32>,
     /// The folder that holds this machine's `dev` and `sys`.
     pub root: PathBuf,

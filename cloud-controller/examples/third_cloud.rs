@@ -6,7 +6,7 @@
 //! ```
 //!
 //! Its "cloud" is one table of addresses in memory, which all Services share. The kit's driver
-//! merges their changes into one write, finds the one that is refused, and supplies the dry run.
+//! batches their changes into one write, isolates a rejected change, and supplies the dry run.
 //! A cloud with one load balancer for each Service can start from `SimpleLoadBalancers` instead.
 
 use std::collections::BTreeMap;

@@ -14,7 +14,7 @@ use crate::cli::{CloudFlags, given};
 use crate::failures::Failures;
 use crate::kubernetes::{Connector, explain};
 
-/// The most that a config may hold, which is also the most that a Secret can.
+/// The maximum size of a config, which is also that of a Secret.
 const MAX_BYTES: u64 = 1 << 20;
 const RELOAD_PERIOD: Duration = Duration::from_secs(5);
 
@@ -40,7 +40,8 @@ impl Source {
             None if flags.enable_dynamic_reloading => format!("{provider}-cloud-provider"),
             None => return Ok(Self::None),
         };
-        let (namespace, key) = (&flags.cloud_config_secret_namespace, &flags.cloud_config_key);
+        let namespace = &flags.cloud_config_secret_namespace;
+        let key = &flags.cloud_config_key;
         Ok(Self::secret(connector().await?.client(), namespace, &name, key))
     }
 
@@ -71,8 +72,8 @@ impl Source {
         }
     }
 
-    /// Waits until the config differs from that of `setup` and the provider accepts it. One that
-    /// it refuses is logged and changes nothing.
+    /// Waits until the config differs from that of `setup` and the provider accepts it. An invalid
+    /// config is logged and ignored.
     pub async fn reconnect(
         &self,
         factory: &dyn ProviderFactory,
@@ -101,7 +102,7 @@ impl Source {
     }
 }
 
-/// The config where a Go CSI driver would find it.
+/// Looks for the config where the Go CSI driver does.
 pub(crate) async fn search(
     places: &ConfigSearch,
     client: Option<Client>,

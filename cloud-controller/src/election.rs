@@ -25,8 +25,8 @@ use crate::kubernetes::explain;
 pub(crate) struct Term(Arc<Mutex<Option<Instant>>>);
 
 impl Term {
-    /// A fence that is open during the term. It looks at the clock itself, so it is shut for a
-    /// process that wakes from a freeze before any timer has fired.
+    /// A fence that is open during the term. It reads the clock on each check, so it is closed for
+    /// a process that resumes from a freeze before any timer has fired.
     pub fn fence(&self) -> Fence {
         let term = self.clone();
         Fence::new(move || term.end().is_some_and(|end| Instant::now() < end))
@@ -41,7 +41,7 @@ impl Term {
     }
 }
 
-/// Refuses timings under which two replicas could both believe that they lead.
+/// Rejects timings under which two replicas could both believe that they are the leader.
 pub(crate) fn check(flags: &ElectionFlags) -> anyhow::Result<()> {
     // The Lease holds whole seconds.
     let duration = Duration::from_secs(flags.lease_duration.as_secs());
@@ -61,7 +61,7 @@ pub(crate) struct Elector<'a> {
     api: Api<Lease>,
     identity: String,
     term: Term,
-    /// The record as last read, and since when it has been so by our own clock.
+    /// The Lease as last read, and when we first saw it so, by the local clock.
     seen: Option<(LeaseSpec, Instant)>,
     failures: Failures<()>,
 }
@@ -94,7 +94,8 @@ impl<'a> Elector<'a> {
         while let Some(end) = self.term.end().filter(|&end| Instant::now() < end) {
             let renew = async {
                 sleep(self.flags.retry_period).await;
-                // Once the fence has shut, work has failed that nobody would do again.
+                // Once the fence has closed, writes have failed that nothing would retry. So give
+                // up.
                 if Instant::now() < end { self.try_claim().await } else { Some(false) }
             };
             if !matches!(timeout_at(end, renew).await, Ok(Some(true) | None)) {
@@ -105,7 +106,7 @@ impl<'a> Elector<'a> {
         anyhow::anyhow!("the Lease was lost")
     }
 
-    /// Stops all writes and frees the Lease, so that a standby need not wait for it to run out.
+    /// Stops all writes and releases the Lease, so that a standby need not wait for it to expire.
     pub async fn release(&mut self) {
         self.term.set_end(None);
         let release = async {
@@ -113,8 +114,8 @@ impl<'a> Elector<'a> {
                 return Ok(());
             };
             if let Some(spec) = lease.spec.as_mut().filter(|spec| self.is_ours(spec)) {
-                (spec.holder_identity, spec.lease_duration_seconds) =
-                    (Some(String::new()), Some(1));
+                spec.holder_identity = Some(String::new());
+                spec.lease_duration_seconds = Some(1);
                 self.api.replace(&self.flags.lease_name, &PostParams::default(), &lease).await?;
                 tracing::info!("released the Lease");
             }
@@ -135,7 +136,7 @@ impl<'a> Elector<'a> {
 
     /// Whether the Lease is ours now; `None` if that could not be found out.
     async fn try_claim(&mut self) -> Option<bool> {
-        // Others start their wait when they see our write, which is after this.
+        // Count the term from here: other replicas start counting later, when they see our write.
         let started = Instant::now();
         match within(self.request_timeout(), self.claim()).await {
             Ok(ours) => {
@@ -151,7 +152,8 @@ impl<'a> Elector<'a> {
     }
 
     async fn claim(&mut self) -> kube::Result<bool> {
-        let (name, post) = (&self.flags.lease_name, PostParams::default());
+        let name = &self.flags.lease_name;
+        let post = PostParams::default();
         let Some(mut lease) = self.api.get_opt(name).await? else {
             let metadata = ObjectMeta { name: Some(name.clone()), ..ObjectMeta::default() };
             let spec =

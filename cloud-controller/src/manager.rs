@@ -20,11 +20,11 @@ use crate::kubernetes::{Cache, Connector, Events, watch_services};
 use crate::metrics::{self, Registry};
 use crate::{logging, serving};
 
-/// How long the other controllers work on after one has died. A liveness probe sees it in that
-/// time; where there is none, exiting is what gets the process restarted.
-const AFTER_A_DEATH: Duration = Duration::from_secs(30);
+/// How long the other controllers keep running after one has died. A liveness probe notices in that
+/// time; without a probe, exiting is what gets the process restarted.
+const EXIT_DELAY: Duration = Duration::from_secs(30);
 
-/// The options of the controllers that are on and have any. Making them checks the flags.
+/// The options of the enabled controllers. Building them validates the flags.
 pub(crate) struct Options {
     pub routes: Option<routes::Options>,
     pub tagging: Option<tagging::Options>,
@@ -43,7 +43,8 @@ impl Options {
         }
         if flags.wants(Controller::Tagging) {
             let rate = (flags.tagging.rate_limit, flags.tagging.burst_limit);
-            let (tags, provider) = (flags.tagging.tags()?, factory.name());
+            let tags = flags.tagging.tags()?;
+            let provider = factory.name();
             options.tagging = Some(tagging::Options { tags, provider, rate });
         }
         let ranges = &flags.pod_ranges;
@@ -56,8 +57,8 @@ impl Options {
                 "--cidr-allocator-type={} is not supported: only RangeAllocator is",
                 ranges.cidr_allocator_type
             );
-            let (cidrs, services) =
-                (flags.cluster_cidrs("with --allocate-node-cidrs")?, ranges.service_ranges()?);
+            let cidrs = flags.cluster_cidrs("with --allocate-node-cidrs")?;
+            let services = ranges.service_ranges()?;
             let pool =
                 |&cidr| Ok(ipam::Pool::new(cidr, ranges.mask_size(cidr, cidrs.len())?, &services));
             options.pools = Some(cidrs.iter().map(pool).collect::<Result<_>>()?);
@@ -115,7 +116,7 @@ pub(crate) async fn run(
     result
 }
 
-/// Does all that can fail on bad input, before the election and with the config first.
+/// Does everything that can fail on bad input before the election, starting with the config.
 async fn start<'a>(
     flags: &'a ManagerFlags,
     factory: Arc<dyn ProviderFactory>,
@@ -125,8 +126,8 @@ async fn start<'a>(
     if term.is_some() {
         election::check(&flags.election)?;
     }
-    let (metrics, health) =
-        (Arc::new(Registry::new(&factory.reference().metrics)?), Health::default());
+    let metrics = Arc::new(Registry::new(&factory.reference().metrics)?);
+    let health = Health::default();
     let connect = async || Connector::new(&flags.kube, metrics.clone()).await;
     let source = Source::new(&flags.cloud, factory.name(), connect).await?;
     let mut setup = cloud_config::setup(&flags.cloud);
@@ -174,9 +175,10 @@ impl Manager<'_> {
         let nodes = Arc::new(Cache::start(connector.client(), None).await);
         let mut running = Vec::new();
         for (controller, start) in self.controllers(connector, provider).await {
-            let own = match self.flags.use_service_account_credentials {
-                true => connector.as_account(controller.account()).await?,
-                false => connector.clone(),
+            let own = if self.flags.use_service_account_credentials {
+                connector.as_account(controller.account()).await?
+            } else {
+                connector.clone()
             };
             let context = Context {
                 client: own.client(),
@@ -202,7 +204,8 @@ impl Manager<'_> {
         connector: &Connector,
         provider: &dyn CloudProvider,
     ) -> Vec<(Controller, Start)> {
-        let (flags, mut list) = (self.flags, Vec::new());
+        let flags = self.flags;
+        let mut list = Vec::new();
         if let Some(balancers) =
             provider.load_balancers().filter(|_| flags.wants(Controller::Service))
         {
@@ -225,8 +228,8 @@ impl Manager<'_> {
         }
         if let Some(instances) = provider.instances().filter(|_| flags.wants(Controller::Lifecycle))
         {
-            let (period, grace_period) =
-                (flags.nodes.node_monitor_period, flags.nodes.node_deletion_grace_period);
+            let period = flags.nodes.node_monitor_period;
+            let grace_period = flags.nodes.node_deletion_grace_period;
             let options = lifecycle::Options { period, grace_period };
             list.push((
                 Controller::Lifecycle,
@@ -273,9 +276,9 @@ pub(crate) async fn supervise(
         tracing::warn!("no controller is turned on");
         return std::future::pending().await;
     };
-    tracing::error!("{name} has died; exiting in {AFTER_A_DEATH:?}");
+    tracing::error!("{name} has died; exiting in {EXIT_DELAY:?}");
     is_running(name, 0.0);
     health.died(name);
-    tokio::time::sleep(AFTER_A_DEATH).await;
+    tokio::time::sleep(EXIT_DELAY).await;
     bail!("{name} has died")
 }

@@ -18,7 +18,7 @@ use crate::kubernetes::{Cache, Connector, Events};
 use crate::metrics::Registry;
 use crate::{logging, manager, serving};
 
-/// Answers from the machine's metadata service.
+/// Looks the instance up in this machine's metadata service.
 struct Local {
     factory: Arc<dyn ProviderFactory>,
     setup: Setup,
@@ -53,8 +53,8 @@ pub(crate) async fn run(
 
 async fn manage(flags: &NodeManagerFlags, factory: Arc<dyn ProviderFactory>) -> Result<()> {
     let name = node_name(&flags.node_name)?;
-    let (metrics, health) =
-        (Arc::new(Registry::new(&factory.reference().metrics)?), Health::default());
+    let metrics = Arc::new(Registry::new(&factory.reference().metrics)?);
+    let health = Health::default();
     let connector = Connector::new(&flags.kube, metrics.clone()).await?;
     let mut setup = cloud_config::setup(&flags.cloud);
     setup.metrics = metrics.clone();
@@ -64,7 +64,11 @@ async fn manage(flags: &NodeManagerFlags, factory: Arc<dyn ProviderFactory>) -> 
         let source =
             Source::new(&flags.cloud, factory.name(), async || Ok(connector.clone())).await?;
         setup.config = source.read().await?;
-        factory.connect(&setup).await?.instances().context("this provider knows no instances")?
+        factory
+            .connect(&setup)
+            .await?
+            .instances()
+            .context("this provider does not support instance lookups")?
     };
     let _port = serving::start(&flags.serving, &connector, metrics.clone(), health.clone()).await?;
 

@@ -1,7 +1,6 @@
 //! The program as a whole: its providers, its commands and its exit status.
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -11,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use crate::cli::{self, Command};
+use crate::tools::output::write_out;
 use crate::tools::{doctor, orphans, plan};
 use crate::{csi, manager, node_manager, reference};
 
@@ -78,9 +78,9 @@ impl Program {
                 let factory = self.choose(flags.cloud.cloud_provider.as_deref())?;
                 csi::run(&flags, factory, shutdown).await?;
             }
-            Command::Companion { note, stays } => {
+            Command::Companion { note, keeps_running } => {
                 eprintln!("cloud-controller: {note}");
-                if stays {
+                if keeps_running {
                     shutdown.cancelled().await;
                 }
             }
@@ -90,7 +90,7 @@ impl Program {
             }
             Command::Doctor(flags) => {
                 let factory = self.choose(flags.tool.manager.cloud.cloud_provider.as_deref())?;
-                return interruptible(shutdown, doctor::run(&flags, &*factory)).await;
+                return interruptible(shutdown, doctor::run(&flags, &*factory)).await?;
             }
             Command::Orphans(flags) => {
                 let factory = self.choose(flags.manager.cloud.cloud_provider.as_deref())?;
@@ -104,9 +104,10 @@ impl Program {
                     "cloud-controller",
                     &mut script,
                 );
-                std::io::stdout().write_all(&script)?;
+                write_out(&String::from_utf8_lossy(&script));
             }
-            Command::Reference { page } => print!("{}", reference::render(page, &self.providers)),
+            Command::Reference { page } => write_out(&reference::render(page, &self.providers)),
+            Command::Version => write_out(&cli::definition().render_version()),
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -124,7 +125,7 @@ impl Program {
     }
 }
 
-/// For a command whose exit status is its answer, so that being cut short is a failure.
+/// For a command whose exit status is its answer, so an interruption is a failure.
 async fn interruptible<T>(
     shutdown: &CancellationToken,
     work: impl Future<Output = T>,
@@ -136,7 +137,7 @@ async fn interruptible<T>(
 pub fn cancel_on_signal() -> CancellationToken {
     let token = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        // Without a handler the signal still ends the process, only less tidily.
+        // Without a handler the signal still ends the process, without a clean shutdown.
         let Ok(mut signal) = signal(kind) else { continue };
         let token = token.clone();
         tokio::spawn(async move {

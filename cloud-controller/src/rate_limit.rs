@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cloud_kit::{Limit, Throttle};
 
-/// Lets `burst` go at once and `rate` a second after that, first come, first served.
+/// Allows `burst` calls at once and `rate` a second after that, in FIFO order.
 pub(crate) struct RateLimit {
     throttle: Throttle,
     limit: Limit,
@@ -38,7 +38,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_goes_at_once_and_the_rest_at_the_rate() {
-        let (limit, started) = (RateLimit::new(10.0, 5).unwrap(), Instant::now());
+        let limit = RateLimit::new(10.0, 5).unwrap();
+        let started = Instant::now();
         futures::future::join_all((0..5).map(|_| limit.take())).await;
         assert_eq!(started.elapsed(), Duration::ZERO);
         futures::future::join_all((0..20).map(|_| limit.take())).await;

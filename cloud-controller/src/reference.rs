@@ -5,7 +5,7 @@ use std::sync::Arc;
 use clap::ValueEnum;
 use cloud_api::{DriverInfo, Metric, ProviderFactory, Reference, Setting};
 
-use crate::cli::go_drivers::{DRIVERS, Fate, GoDriver};
+use crate::cli::go_drivers::{DRIVERS, GoDriver, Handling};
 use crate::cli::{self, legacy};
 use crate::metrics;
 
@@ -109,19 +109,21 @@ fn driver_metrics(providers: &[Arc<dyn ProviderFactory>]) -> String {
 /// What becomes of each flag of one Go CSI driver.
 fn go_driver(driver: &GoDriver) -> String {
     let mut rows = Vec::<[String; 2]>::new();
-    for (name, _, fate) in driver.flags() {
-        let fate = match fate {
-            Fate::Same | Fate::Renamed(_) | Fate::Option | Fate::Start => "As in Go".into(),
-            Fate::Ignored(reason) => format!("Ignored: {reason}"),
-            Fate::Refused("", reason) => format!("Refused: {reason}"),
-            Fate::Refused(accepted, reason) => format!("Refused unless `{accepted}`: {reason}"),
+    for (name, _, handling) in driver.flags() {
+        let handling = match handling {
+            Handling::Same | Handling::Renamed(_) | Handling::Option | Handling::Start => {
+                "As in Go".into()
+            }
+            Handling::Ignored(reason) => format!("Ignored: {reason}"),
+            Handling::Refused("", reason) => format!("Refused: {reason}"),
+            Handling::Refused(accepted, reason) => format!("Refused unless `{accepted}`: {reason}"),
         };
-        match rows.iter_mut().find(|[_, other]| *other == fate) {
+        match rows.iter_mut().find(|[_, other]| *other == handling) {
             Some([names, _]) => *names += &format!(", `--{name}`"),
-            None => rows.push([format!("`--{name}`"), fate]),
+            None => rows.push([format!("`--{name}`"), handling]),
         }
     }
-    format!("\n## As `{}`\n\n{}", driver.program, table(["Flags", "Fate"], rows))
+    format!("\n## As `{}`\n\n{}", driver.program, table(["Flags", "Handling"], rows))
 }
 
 fn metric_table(metrics: &[Metric]) -> String {
@@ -155,18 +157,18 @@ fn flags() -> String {
         if !own.is_empty() {
             let name = command.get_name();
             page += &format!(
-                "\n## `{name}`\n\nBeside those of the flags above that apply:\n\n{}",
+                "\n## `{name}`\n\nIn addition to the flags above that apply:\n\n{}",
                 table(head, own)
             );
         }
     }
     let row = |group: &legacy::Group| {
         let names: Vec<_> = group.names().map(|name| code(&format!("--{name}"))).collect();
-        let fate = if group.refused { "Refused" } else { "Ignored" };
-        [names.join(", "), fate.into(), group.reason.into()]
+        let handling = if group.refused { "Refused" } else { "Ignored" };
+        [names.join(", "), handling.into(), group.reason.into()]
     };
     page + "\n## Go's other flags\n\nAn ignored flag is logged once. A refused one stops the \
             program unless it is empty or false.\n\n"
-        + &table(["Flags", "Fate", "Why"], legacy::GROUPS.iter().map(row))
+        + &table(["Flags", "Handling", "Why"], legacy::GROUPS.iter().map(row))
         + &DRIVERS.iter().map(go_driver).collect::<String>()
 }

@@ -3,7 +3,8 @@ provider: aws
 # --cluster-name. On Azure it names the load balancers, so keep the value that you have.
 clusterName: kubernetes
 
-# Build it from deploy/Containerfile.
+# The chart of a release names the image of that release. In a checkout, this is the image that
+# `make images` builds.
 image:
   repository: cloud-controller
   tag: "" # The chart's appVersion.
@@ -29,23 +30,25 @@ allocateNodeCIDRs: false
 
 # AWS only: the Services of aws-load-balancer-controller. See docs/aws-external.md.
 externalLoadBalancers:
-  # The rights that they need. The cloud config must have ServeExternalLoadBalancers = true too.
+  # Grants the RBAC rules for them. The cloud config must have ServeExternalLoadBalancers = true too.
   enabled: false
   # A webhook gives readiness gates to new Pods in the namespaces that have the label
   # elbv2.k8s.aws/pod-readiness-gate-inject=enabled.
   injectReadinessGates: false
-  # With Fail, those Pods cannot be made while no replica answers.
+  # With Fail, those Pods cannot be created while no replica answers.
   webhookFailurePolicy: Ignore
 
 # The cloud controller manager. Turn it off to install only the CSI drivers.
 manager:
   enabled: true
 
-replicas: 2
+# Unset, the manager is a DaemonSet on the control plane Nodes. With a number, or with a nodeSelector
+# for other Nodes, it is a Deployment. Each Deployment has this many replicas, or 2.
+replicas: null
 port: 10258
 verbosity: 2
 extraArgs: []
-# For every container that talks to the cloud.
+# For every container that calls the cloud's API.
 env: []
 # For the same containers: a client certificate, a private CA or a projected token.
 extraVolumes: []
@@ -57,7 +60,7 @@ podLabels: {}
 podAnnotations: {}
 nodeSelector:
   node-role.kubernetes.io/control-plane: ""
-# Added to those that a new cluster needs.
+# Added to the tolerations that a new cluster needs.
 tolerations: []
 affinity: {}
 priorityClassName: system-cluster-critical
@@ -105,8 +108,8 @@ csi:
       cpu: 10m
       memory: 32Mi
   sidecars:
-    # Where the images below are, up to their last slash. docs/storage.md says where to find them.
-    repository: ""
+    # The registry path of the images below. Change it to pull from a mirror.
+    repository: registry.k8s.io/sig-storage
     provisioner: csi-provisioner:v6.1.0
     attacher: csi-attacher:v4.10.0
     resizer: csi-resizer:v2.0.0

@@ -8,7 +8,7 @@ use crate::tap::Tap;
 /// The `--cluster-name` of every test, and the cluster ID on AWS.
 pub const CLUSTER: &str = "prod";
 
-/// An instance in a fake cloud, with what its Node should end up saying.
+/// An instance in a fake cloud, with the values that its Node should get.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Machine {
     /// The name that its kubelet would register.
@@ -28,7 +28,7 @@ pub struct Machine {
 /// One port of a load balancer, as a client would find it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Listener {
-    /// The node names of the machines that are registered behind it, and not switched off there.
+    /// The node names of the machines that are registered behind it and not disabled.
     pub members: BTreeSet<String>,
     /// Those of the members that still exist, and that the firewalls let its traffic reach.
     pub reachable: BTreeSet<String>,
@@ -81,26 +81,26 @@ pub trait MockCloud: Send + Sync + 'static {
     /// The value of `--cloud-provider`.
     fn provider(&self) -> &'static str;
 
-    /// The text of a cloud config that leads to this fake.
+    /// The text of a cloud config that points at this fake.
     fn cloud_config(&self) -> String;
 
     /// The environment that a controller needs: made-up credentials, no real metadata service.
     fn env(&self) -> Vec<(String, String)>;
 
-    /// Its traffic.
+    /// The tap that records its calls and injects faults.
     fn tap(&self) -> &Tap;
 
     /// From now on reads lag, calls are rate limited, states take time, and only what our own
     /// policy files allow is permitted.
     fn make_harsh(&self, harshness: Harshness);
 
-    /// Starts one more instance of the cluster. Zones take turns.
+    /// Starts one more instance of the cluster. Zones are assigned round-robin.
     fn launch(&self) -> Machine;
 
     /// Stops the instance, or starts it again.
     fn set_stopped(&self, machine: &Machine, stopped: bool);
 
-    /// Ends the instance for good.
+    /// Terminates the instance.
     fn terminate(&self, machine: &Machine);
 
     /// Sets what the health checks find at a port of the machine with this IP.
@@ -122,9 +122,9 @@ pub trait MockCloud: Send + Sync + 'static {
     /// gone has an empty name.
     fn routes(&self) -> BTreeMap<String, String>;
 
-    /// One line for each resource, rule or membership that exists for the sake of any Service.
+    /// One line for each resource, rule or backend membership that exists for any Service.
     fn leftovers(&self) -> Vec<String>;
 
-    /// The load balancers and their companions as short indented text, for people.
+    /// The load balancers and their related resources as short, human-readable indented text.
     fn describe(&self) -> String;
 }

@@ -50,7 +50,7 @@ pub struct TestCluster {
 }
 
 impl TestCluster {
-    /// Starts both programs and waits until the API server is ready.
+    /// Starts etcd and kube-apiserver, and waits until the API server is ready.
     pub async fn start() -> Self {
         Self::start_at(None).await
     }
@@ -120,6 +120,8 @@ impl TestCluster {
             Command::new(programs::cluster().join("kube-apiserver"))
                 .current_dir(self.folder.path())
                 .arg(format!("--etcd-servers={}", self.etcd_url))
+                // For `kubectl logs`: there is no DNS for the Nodes' names.
+                .arg("--kubelet-preferred-address-types=InternalIP")
                 .arg(format!("--secure-port={}", self.port))
                 .args(reach)
                 .args([
@@ -132,7 +134,8 @@ impl TestCluster {
                     "--service-account-issuer=https://kubernetes.default.svc",
                     "--service-cluster-ip-range=10.96.0.0/16,fd00:96::/108",
                     "--allow-privileged",
-                    // No kube-proxy runs beside it, so it calls a webhook at an endpoint.
+                    // No kube-proxy runs beside the API server, so it must call a webhook at an
+                    // endpoint IP.
                     "--enable-aggregator-routing",
                     "--enable-priority-and-fairness=false",
                 ]),

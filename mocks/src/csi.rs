@@ -1,4 +1,4 @@
-//! A client of a CSI driver, which plays the sidecars and the kubelet.
+//! A client of a CSI driver, which acts as the sidecars and the kubelet.
 
 #![allow(missing_docs, reason = "each method is the CSI call of its name")]
 
@@ -34,7 +34,7 @@ pub struct Driver {
 }
 
 impl Driver {
-    /// Starts it as on `machine`, or without one where no metadata service answers.
+    /// Starts the driver as if on `machine`. With `None`, no metadata service answers.
     pub async fn start(
         binary: impl AsRef<std::ffi::OsStr>,
         cloud: &impl MockStorage,
@@ -59,7 +59,7 @@ impl Driver {
         Self::spawn_in(folder, command).await
     }
 
-    /// Starts a whole command line but for `--endpoint`.
+    /// Starts the driver from a command line that lacks only `--endpoint`.
     pub async fn spawn(command: Command) -> Self {
         Self::spawn_in(TempDir::new().unwrap(), command).await
     }
@@ -81,7 +81,7 @@ impl Driver {
         NodeClient::new(self.channel.clone())
     }
 
-    /// A path of the kubelet's, with a space in it.
+    /// A path such as the kubelet would pass, with a space in it.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join("kubelet dir").join(name)
     }

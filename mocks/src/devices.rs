@@ -13,7 +13,7 @@ use crate::cloud::Machine;
 use crate::process::run;
 use crate::storage::MockStorage;
 
-/// The loop device of one attachment, and the files that show it.
+/// The loop device of one attachment, and the files that expose it to the machine.
 struct Shown {
     device: PathBuf,
     files: Vec<PathBuf>,
@@ -37,7 +37,7 @@ struct State {
 pub struct Devices(Arc<Mutex<State>>);
 
 impl Devices {
-    /// Follows `cloud` from now on, after each of its writes.
+    /// Keeps the devices in sync with `cloud`, after each of its writes.
     pub fn follow(cloud: &Arc<impl MockStorage>) -> Self {
         assert!(rustix::process::geteuid().is_root(), "loop devices need root");
         let state = State {

@@ -68,7 +68,7 @@ pub struct HealthCheck {
 pub struct Backend {
     /// Its address.
     pub ip: Ipv4Addr,
-    /// Its standing with the load balancer, whatever its health.
+    /// Its registration state in the load balancer, regardless of its health.
     pub state: BackendState,
     /// The clients whose connections the machine's firewall admits.
     pub firewall: Firewall,
@@ -76,7 +76,7 @@ pub struct Backend {
     pub admits_probe: bool,
 }
 
-/// The standing of a [`Backend`].
+/// The registration state of a [`Backend`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum BackendState {
     /// It is probed, and gets new connections while it is healthy.
@@ -89,7 +89,7 @@ pub enum BackendState {
     Draining,
 }
 
-/// Rules of which the first that matches decides. A source that none matches is dropped.
+/// An ordered list of rules, where the first match wins. A source that matches none is dropped.
 pub type Firewall = Vec<FirewallRule>;
 
 /// One rule of a [`Firewall`].

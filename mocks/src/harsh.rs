@@ -1,4 +1,4 @@
-//! How harsh a fake is, and how old its reads are.
+//! Settings for a fake's eventual consistency and slow state transitions.
 
 use std::time::Duration;
 
@@ -11,22 +11,22 @@ pub struct Harshness {
     pub read_lag: Duration,
     /// How long a state such as `provisioning`, `initial` or `draining` lasts.
     pub slow_states: Duration,
-    /// Decides the age of each read.
+    /// Seeds the random age of each read.
     pub seed: u64,
 }
 
 impl Harshness {
-    /// As the clouds' documents allow, for a paused clock.
+    /// The delays that the clouds' documentation allows, for a paused clock.
     pub const SEARCH: Self =
         Self { read_lag: Duration::from_secs(300), slow_states: Duration::from_secs(90), seed: 0 };
 
-    /// The same behaviour on a scale that a person can wait for.
+    /// The same behaviour with delays short enough for a real clock.
     pub const REAL_TIME: Self =
         Self { read_lag: Duration::from_secs(2), slow_states: Duration::from_secs(2), seed: 0 };
 }
 
-/// Draws the age of each read of each resource on its own, so a later read can show an earlier
-/// state. The default does not lag.
+/// Picks a random age for each read of each resource, so a later read can show an earlier state.
+/// The default does not lag.
 #[derive(Clone, Debug)]
 pub struct Lag {
     longest: Duration,

@@ -1,4 +1,4 @@
-//! What the fault search asks of a fake: its whole state, and edits behind the product's back.
+//! What the fault search needs from a fake: its whole state, and out-of-band edits.
 
 use std::collections::BTreeSet;
 
@@ -6,11 +6,11 @@ use ipnet::IpNet;
 
 use crate::cloud::{Balancer, MockCloud};
 
-/// One line, `<resource>: <detail>`, for each thing that a cloud holds. Server-made IDs and
+/// One line, `<resource>: <detail>`, for each thing that a cloud holds. Server-generated IDs and
 /// addresses are replaced by names, and etags and the priorities of our rules are left out.
 pub type Facts = BTreeSet<String>;
 
-/// How listings are cut into pages.
+/// How list responses are paginated.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Paging {
     /// As the cloud usually does.
@@ -44,15 +44,15 @@ pub enum Tampering {
     Close,
     /// Those rules are opened to the internet.
     Open,
-    /// A resource is made in its name that no provider looks for.
+    /// A stray resource is created with the Service's name, where no provider looks for one.
     Litter,
-    /// A firewall rule of [`Inspect::plant`] is deleted.
+    /// A firewall rule that [`Inspect::plant`] added is deleted.
     HarmStranger,
     /// The routes to the cluster's machines are deleted.
     DropRoutes,
 }
 
-/// A fake cloud that can be searched.
+/// A fake cloud that the fault search can run on.
 pub trait Inspect: MockCloud {
     /// Its resources at one moment.
     type Saved;
@@ -66,27 +66,27 @@ pub trait Inspect: MockCloud {
     /// All that it holds.
     fn facts(&self) -> Facts;
 
-    /// The Service with this UID at each of its addresses.
+    /// The load balancer at each address of the Service with this UID.
     fn fronts(&self, uid: &str) -> Vec<Balancer>;
 
-    /// The range from which load balancers probe, if the firewalls have to name it.
+    /// The source range of health checks, if the firewalls have to allow it explicitly.
     fn probe_range(&self) -> Option<IpNet>;
 
-    /// Adds what users and another cluster own, as close to ours as it gets. That cluster has a
-    /// Service `default/web` too.
+    /// Adds resources that users and another cluster own, as similar to ours as possible. That
+    /// cluster has a Service `default/web` too.
     fn plant(&self);
 
     /// Makes an outside edit that concerns the Service with this UID.
     fn tamper(&self, uid: &str, tampering: Tampering);
 
-    /// Cuts listings into pages.
+    /// Sets how list responses are paginated.
     fn set_paging(&self, paging: Paging);
 }
 
-/// The start of the names that the resources of the Service with this UID have.
+/// The name prefix of the resources of the Service with this UID.
 pub(crate) fn cloud_name(uid: &str) -> String {
     format!("a{}", uid.replace('-', "")).chars().take(32).collect()
 }
 
-/// That of the other cluster's Service.
+/// The name prefix of the other cluster's Service.
 pub(crate) const STRANGER: &str = "a5747a9e0000400080005747a9e00000";

@@ -14,6 +14,7 @@
 pub mod aws;
 pub mod azure;
 pub mod cloud;
+pub mod cloud_cli;
 pub mod cluster;
 pub mod csi;
 pub mod devices;

@@ -10,7 +10,7 @@ use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
 
 /// Long enough for a machine that is also compiling.
-const PATIENCE: Duration = Duration::from_secs(90);
+const WAIT_LIMIT: Duration = Duration::from_secs(90);
 const LOG_TAIL: usize = 60;
 
 /// Polls until `probe` gives a value, and fails the test if that takes too long.
@@ -20,7 +20,7 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
         if let Some(value) = probe().await {
             return value;
         }
-        assert!(started.elapsed() < PATIENCE, "timed out waiting until {what}");
+        assert!(started.elapsed() < WAIT_LIMIT, "timed out waiting until {what}");
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 }

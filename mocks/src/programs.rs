@@ -11,6 +11,7 @@ use crate::process::run;
 
 const CLUSTER_PACKAGES: &[&str] = &["kubernetes-server=1.34.3", "kubernetes-client=1.34.3", "etcd"];
 const MOTO: &str = "moto[server]==5.2.7";
+pub(crate) const AZ_VERSION: &str = "2.91.0";
 const ENVTEST: &str = "envtest-v1.34.1";
 const ENVTEST_RELEASES: &str =
     "https://github.com/kubernetes-sigs/controller-tools/releases/download";
@@ -45,16 +46,23 @@ pub fn helm() -> PathBuf {
     cached("helm", |folder| conda_create(folder, &["kubernetes-helm"])).join("helm")
 }
 
-/// `moto_server`, an AWS that we did not write.
+/// `moto_server`, an independent fake of AWS.
 pub fn moto() -> PathBuf {
-    cached("moto", |folder| {
-        run(Command::new("python3").args(["-m", "venv"]).arg(folder));
-        run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", MOTO]));
-    })
-    .join("moto_server")
+    cached("moto", |folder| pip_install(folder, MOTO)).join("moto_server")
 }
 
-/// The folder that outlasts test runs.
+/// The AWS CLI, version 2.
+pub fn aws() -> PathBuf {
+    cached("aws-2", |folder| conda_create(folder, &["awscli=2"])).join("aws")
+}
+
+/// The Azure CLI.
+pub fn az() -> PathBuf {
+    let package = format!("azure-cli=={AZ_VERSION}");
+    cached(&format!("az-{AZ_VERSION}"), |folder| pip_install(folder, &package)).join("az")
+}
+
+/// The cache folder, which is kept between test runs.
 pub fn cache() -> PathBuf {
     let home = || std::env::home_dir().expect("a home folder").join(".cache");
     let cache = std::env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
@@ -79,6 +87,12 @@ fn cached(name: &str, install: impl FnOnce(&Path)) -> PathBuf {
         File::create(complete).unwrap();
     }
     folder.join("bin")
+}
+
+/// Compiling all modules ahead would take minutes, and few are used.
+fn pip_install(folder: &Path, package: &str) {
+    run(Command::new("python3").args(["-m", "venv"]).arg(folder));
+    run(Command::new(folder.join("bin/pip")).args(["install", "--quiet", "--no-compile", package]));
 }
 
 fn conda() -> Option<&'static str> {

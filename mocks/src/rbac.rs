@@ -65,7 +65,7 @@ pub async fn allow_endpoint_slices(cluster: &TestCluster) {
     grant(cluster, "slices", &controller(), &[rule]).await;
 }
 
-/// The same with what our chart adds for the Services of aws-load-balancer-controller.
+/// The same for the rules that our chart adds for the Services of aws-load-balancer-controller.
 pub async fn allow_external_services(cluster: &TestCluster) {
     allow_endpoint_slices(cluster).await;
     let rules = [

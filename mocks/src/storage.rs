@@ -29,14 +29,14 @@ pub trait MockStorage: MockCloud {
     /// All disks and snapshots, oldest first where the fake knows their age.
     fn disks(&self) -> Vec<StoredDisk>;
 
-    /// Whether the disk has begun and not finished to attach to the machine, or to detach from it.
+    /// Whether the disk is still attaching to the machine, or detaching from it.
     fn is_in_transit(&self, disk: &str, machine: &Machine) -> bool;
 
     /// The id by which a CSI driver knows the machine.
     fn node_id(&self, machine: &Machine) -> String;
 
-    /// Makes the metadata service describe this machine, and returns the environment that leads a
-    /// process to it.
+    /// Makes the metadata service describe this machine, and returns the environment that points a
+    /// process at it.
     fn run_on(&self, machine: &Machine) -> Vec<(String, String)>;
 
     /// The files by which a machine's kernel shows `device` as an attached disk, by their paths

@@ -17,13 +17,13 @@ pub struct Call {
     pub operation: String,
     /// The resource that it is about, if it names one.
     pub target: String,
-    /// Whether it asks for a change, whatever came of it.
+    /// Whether it asks for a change, whether or not it succeeded.
     pub write: bool,
     /// The status of the answer; 0 until there is one.
     pub status: u16,
 }
 
-/// An error that a fake words as its cloud would, without doing the work.
+/// An error that a fake returns in its cloud's format, without doing the work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// Too many requests.
@@ -75,7 +75,7 @@ struct State {
     listeners: Vec<Listener>,
 }
 
-/// A handle on the traffic of one fake. Clones share their state.
+/// Records the calls to one fake, and injects faults. Clones share their state.
 #[derive(Clone, Default)]
 pub struct Tap(Arc<Mutex<State>>);
 
@@ -135,7 +135,7 @@ impl Tap {
         lines.into_iter().map(line).collect()
     }
 
-    /// The requests that the fake did not know. A test with any has failed.
+    /// The requests that the fake did not recognise. Any such request fails the test.
     pub fn surprises(&self) -> Vec<String> {
         self.0.lock().surprises.clone()
     }
@@ -151,7 +151,7 @@ impl Tap {
         self.0.lock().rules.push(Box::new(rule));
     }
 
-    /// Gives the next `times` calls of `operation` the fault.
+    /// Injects the fault into the next `times` calls of `operation`.
     pub fn fail(&self, operation: &str, mut times: usize, fault: Fault) {
         let operation = operation.to_owned();
         self.inject(move |call| {
@@ -172,7 +172,7 @@ impl Tap {
         self.0.lock().observers.push(Arc::new(observer));
     }
 
-    /// Shows `listener` each later request as it was sent. It must not use the tap or the fake.
+    /// Passes each later raw request to `listener`, which must not use the tap or the fake.
     pub fn overhear(&self, listener: impl Fn(&Request) + Send + 'static) {
         self.0.lock().listeners.push(Box::new(listener));
     }

@@ -1,4 +1,4 @@
-//! A TLS front for a fake, for clients that insist on HTTPS.
+//! A TLS proxy for a fake, for clients that require HTTPS.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct TlsFront {
 }
 
 impl TlsFront {
-    /// Starts a front for the plain server at `backend`.
+    /// Starts a TLS proxy for the plain HTTP server at `backend`.
     pub async fn start(backend: SocketAddr) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);

@@ -1,4 +1,4 @@
-//! Puts a fake on the wire: on wiremock over HTTP, or in the caller's own process.
+//! Serves a fake: over HTTP with wiremock, or in the caller's own process.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub type Response = http::Response<Vec<u8>>;
 
 const NEVER: Duration = Duration::from_secs(24 * 3600);
 
-/// A request that a fake does not know, in words.
+/// A description of a request that a fake does not recognise.
 #[derive(Debug)]
 pub struct Unknown(pub String);
 
@@ -55,7 +55,7 @@ impl<F: Fake> Wire<F> {
         self.fake.lock()
     }
 
-    /// Its traffic.
+    /// The tap that records its calls and injects faults.
     pub fn tap(&self) -> &Tap {
         &self.tap
     }

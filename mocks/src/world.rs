@@ -41,8 +41,8 @@ pub fn has_taint(node: &Value, key: &str) -> bool {
     node["spec"]["taints"].as_array().into_iter().flatten().any(|taint| taint["key"] == key)
 }
 
-/// The binary with the flags of an ordinary run against `cluster`, as [`User::Controller`] and
-/// with an empty environment but for a disabled AWS metadata service. Later flags win.
+/// The binary with the flags of an ordinary run against `cluster`, as [`User::Controller`]. Its
+/// environment is empty, except that it disables the AWS metadata service. Later flags win.
 pub fn controller_command(binary: &Path, cluster: &TestCluster, provider: &str) -> Command {
     let mut command = Command::new(binary);
     command
@@ -52,7 +52,7 @@ pub fn controller_command(binary: &Path, cluster: &TestCluster, provider: &str) 
         .arg(format!("--kubeconfig={}", cluster.kubeconfig(User::Controller).display()))
         .arg(format!("--cluster-name={CLUSTER}"))
         .args(["--configure-cloud-routes=false", "--leader-elect=false", "--secure-port=0"])
-        // A fake that has not been made harsh answers every read with the present state.
+        // Until `make_harsh` is called, the fake's reads are never stale.
         .arg("--cloud-read-lag=0s")
         .args(["--bind-address=127.0.0.1", "--v=2"]);
     command
@@ -96,7 +96,7 @@ impl<C: MockCloud> World<C> {
     }
 
     /// Runs a subcommand such as `plan` to its end, as an administrator, with the flags of
-    /// `command` and then `flags`. Gives its exit status, its output and its log.
+    /// `command` and then `flags`. Returns its exit status, its output and its log.
     pub async fn tool(
         &self,
         name: &str,
@@ -202,7 +202,7 @@ impl<C: MockCloud> World<C> {
         eventually(what, async || self.cloud.balancer(&service.uid).filter(&holds)).await
     }
 
-    /// Deletes a Service and waits until its finalizer has let it go.
+    /// Deletes a Service and waits until its finalizer has been removed.
     pub async fn delete(&self, service: &Exposed) {
         delete_service(&self.cluster, service).await;
     }
@@ -234,8 +234,8 @@ impl<C: MockCloud> World<C> {
         .await;
     }
 
-    /// Starts `command`, waits until it has been through every Service, and checks that it wrote
-    /// nothing to the cloud. No other controller may be running.
+    /// Starts `command`, waits until it has synced every Service, and checks that it wrote nothing
+    /// to the cloud. No other controller may be running.
     pub async fn start_without_writes(&self, command: &mut Command) -> Process {
         self.cloud.tap().forget();
         let controller = Process::spawn(command);
@@ -267,7 +267,7 @@ pub async fn address(cluster: &TestCluster, service: &Exposed) -> String {
     .await
 }
 
-/// Deletes a Service and waits until its finalizer has let it go.
+/// Deletes a Service and waits until its finalizer has been removed.
 pub async fn delete_service(cluster: &TestCluster, service: &Exposed) {
     cluster.delete(&service.path()).await;
     let gone = async || cluster.get(&service.path()).await.is_none();

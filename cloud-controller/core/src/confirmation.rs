@@ -1,19 +1,19 @@
-//! When to sync again after a change, because the reads that it rested on may have been stale.
+//! Schedules repeat syncs after a change, because the change may have been based on stale reads.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The confirming passes that are still to come, by key.
+/// The pending confirmation syncs, by key.
 ///
-/// A change is followed by three: after a thirtieth of the read lag, a fifth of it, and all of it.
-/// The last one therefore sees the truth. Each is put off to the next point of a grid, so that
-/// keys which changed at about the same time share one batch of reads.
+/// A change is followed by three: after 1/30 of the read lag, 1/5 of it, and all of it. The last
+/// one therefore has consistent reads. Each time is rounded up to a fixed interval, so that keys
+/// which changed at about the same time share one batch of reads.
 pub struct Confirmations<K> {
     read_lag: Duration,
     origin: Instant,
-    /// The earliest last.
+    /// The times of the syncs, latest first.
     passes: BTreeMap<K, Vec<Instant>>,
 }
 

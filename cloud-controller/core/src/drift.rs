@@ -1,4 +1,4 @@
-//! Changes that somebody else made in the cloud.
+//! Drift: changes that someone else made in the cloud.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use cloud_api::Change;
 use crate::metrics::{self, Registry};
 use crate::text::abridge;
 
-/// How drift is found and treated.
+/// How often to check for drift, and whether to repair it.
 #[derive(Clone, Copy)]
 pub struct Resync {
     /// Zero for never.
@@ -21,7 +21,7 @@ impl Resync {
         let changes: Vec<_> = changes.iter().map(ToString::to_string).collect();
         let outlook = if self.repairs { "now" } else { "--drift=repair would" };
         let message = abridge(format_args!(
-            "The cloud was changed behind our back; {outlook}: {}",
+            "The cloud was changed outside this controller; {outlook}: {}",
             changes.join(", ")
         ));
         metrics.count(&metrics::DRIFT, &[kind]);

@@ -8,7 +8,7 @@ use cloud_api::{Error, ErrorKind};
 
 use crate::text::abridge;
 
-/// Counts failures by key, and logs each error in full only once in a row.
+/// Counts failures by key, and logs an error in full only the first time in a row.
 pub struct Failures<K>(HashMap<K, Streak>);
 
 struct Streak {
@@ -42,12 +42,12 @@ impl<K: Eq + Hash> Failures<K> {
         streak.total
     }
 
-    /// Ends the streak.
+    /// Resets the key's count.
     pub fn forget(&mut self, key: &K) {
         self.0.remove(key);
     }
 
-    /// Ends the streaks of the keys that `keep` refuses.
+    /// Resets the counts of the keys for which `keep` is false.
     pub fn retain(&mut self, keep: impl Fn(&K) -> bool) {
         self.0.retain(|key, _| keep(key));
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Every call has a deadline, so work that takes this long is stuck.
+/// Every call has a timeout, so work that takes this long is stuck.
 const STUCK_WORK: Duration = Duration::from_secs(30 * 60);
 /// Controllers that have waited this long for their caches have failed to start.
 const STUCK_START: Duration = Duration::from_secs(5 * 60);
@@ -24,7 +24,7 @@ struct State {
 #[derive(Clone, Default)]
 pub struct Health(Arc<Mutex<State>>);
 
-/// Work in progress, until it is dropped.
+/// Tracks work in progress until it is dropped.
 pub struct Working {
     health: Health,
     id: u64,
@@ -42,14 +42,15 @@ impl Health {
         self.0.lock().dead.push(controller);
     }
 
-    /// Says whether the controllers are waiting for their caches. A standby is not.
+    /// Records whether the controllers are waiting for their caches to sync. A standby is not.
     pub fn set_starting(&self, starting: bool) {
         self.0.lock().starting_since = starting.then(Instant::now);
     }
 
     /// Notes that an item of `queue` is being worked on.
     pub fn working(&self, queue: &'static str) -> Working {
-        let (mut state, since) = (self.0.lock(), Instant::now());
+        let mut state = self.0.lock();
+        let since = Instant::now();
         state.next_id += 1;
         let id = state.next_id;
         state.work.insert(id, (queue, since));
@@ -79,7 +80,7 @@ impl Health {
         }
     }
 
-    /// Why the process is neither working nor standing by, if it is not.
+    /// Why the process is not ready, if it is not. A standby is ready.
     pub fn readiness(&self) -> Result<(), String> {
         self.liveness()?;
         match self.0.lock().starting_since {

@@ -17,7 +17,7 @@ pub mod ticker;
 
 use std::sync::Arc;
 
-/// A change of one object. Both sides have the same UID.
+/// A change of one object. `old` and `new` have the same UID.
 #[derive(Clone)]
 pub struct Delta<V> {
     pub old: Option<Arc<V>>,

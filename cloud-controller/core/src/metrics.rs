@@ -28,9 +28,9 @@ metrics! {
     QUEUE_LONGEST: Gauge "workqueue_longest_running_processor_seconds" ["name"] "The age of the oldest work in progress";
     REQUESTS: Counter "rest_client_requests_total" ["code", "host", "method"] "Requests to the API server";
     REQUEST_TIME: Histogram "rest_client_request_duration_seconds" ["host", "verb"] "How long the API server took to answer";
-    MEMBER_SYNCS: Counter "service_controller_loadbalancer_sync_total" [] "Load balancers synced because the Nodes changed";
-    MEMBER_ERRORS: Counter "service_controller_nodesync_error_total" [] "Those syncs that failed";
-    MEMBER_LATENCY: Histogram "service_controller_nodesync_latency_seconds" [] "From a change of the Nodes until a load balancer followed it";
+    MEMBER_SYNCS: Counter "service_controller_loadbalancer_sync_total" [] "Load balancer syncs caused by Node changes";
+    MEMBER_ERRORS: Counter "service_controller_nodesync_error_total" [] "Failed load balancer syncs caused by Node changes";
+    MEMBER_LATENCY: Histogram "service_controller_nodesync_latency_seconds" [] "Time from a Node change until a load balancer was updated";
     MEMBER_TIME: Histogram "service_controller_update_loadbalancer_host_latency_seconds" [] "How long the cloud took to update one load balancer's members";
     TAINT_DELAY: Histogram "node_controller_cloud_provider_taint_removal_delay_seconds" [] "A Node's age when it lost the uninitialized taint";
     NODE_SYNC_DELAY: Histogram "node_controller_initial_node_sync_delay_seconds" [] "A Node's age when it was fully initialised";
@@ -39,7 +39,7 @@ metrics! {
     TAGGING_DELAY: Histogram "inital_node_tagging_delay_seconds" [] "A Node's age when its instance was first tagged";
     SERVICES: Gauge "cloud_controller_services" ["state"] "Services by state: ready, pending, failing, drifted or paused";
     BACKENDS: Gauge "cloud_controller_service_backends" ["state"] "Services by the health of their backends: healthy, degraded, down or unknown";
-    DRIFT: Counter "cloud_controller_drift_total" ["kind"] "Changes found that were made behind our back, by kind: service, route or tag";
+    DRIFT: Counter "cloud_controller_drift_total" ["kind"] "Drift that was detected, by kind: service, route or tag";
 }
 
 const SECONDS: [f64; 14] =
@@ -88,7 +88,7 @@ impl Registry {
         self.registry.register(Box::new(family.clone())).map(|()| family)
     }
 
-    /// Shows a series before its first value, so that a rate over it starts from zero.
+    /// Exports a series before its first value, so that `rate()` starts from zero.
     pub fn declare(&self, metric: &Metric, labels: &[&str]) {
         match self.families.get(metric.name) {
             Some(Family::Histogram(family)) => drop(family.get_metric_with_label_values(labels)),

@@ -1,4 +1,4 @@
-//! A set of dirty keys that hands them out in batches, with backoff for those that failed.
+//! A work queue that deduplicates keys, hands them out in batches, and backs off after failures.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Display;
@@ -13,11 +13,11 @@ use crate::failures::Failures;
 use crate::health::{Health, Working};
 use crate::metrics::{self, Registry};
 
-/// How a queue times its work.
+/// The debouncing and the backoff of a queue.
 #[derive(Clone, Copy)]
 pub struct Pace {
-    /// A key goes at once if no batch went for `patience`. Otherwise it is part of a burst, which
-    /// goes when nothing was added for `quiet`, or `patience` after the last batch.
+    /// A key is handed out at once if there was no batch in the last `patience`. Otherwise it waits
+    /// until nothing was added for `quiet`, but no longer than `patience` after the last batch.
     pub quiet: Duration,
     pub patience: Duration,
     /// The wait after a failure doubles from `first_retry` to `last_retry`.
@@ -25,7 +25,7 @@ pub struct Pace {
     pub last_retry: Duration,
 }
 
-/// The names under which queues show in metrics: those of the Go programs, where they have one.
+/// The queue names in metrics. They match the Go controllers' where those have such a queue.
 pub const NAMES: [&str; 8] =
     ["service", "service-status", "node", "node-status", "Nodes", "Routes", "Tagging", "Ranges"];
 
@@ -111,7 +111,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         self.due.contains_key(key)
     }
 
-    /// When the next batch of `eligible` keys should go.
+    /// When the next batch of `eligible` keys is due.
     pub fn next_batch(&self, eligible: impl Fn(&K) -> bool) -> Option<Instant> {
         let now = Instant::now();
         let depth = self.due.iter().filter(|&(key, &due)| due <= now && eligible(key)).count();
@@ -126,7 +126,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
     /// Takes the `eligible` keys that are due. Each counts as running until [`Queue::done`].
     pub fn take(&mut self, eligible: impl Fn(&K) -> bool) -> Vec<K> {
         let now = Instant::now();
-        // Keys that failed together are due a moment apart, and should go together again.
+        // Keys that failed together are due a moment apart. Retry them in one batch.
         let soon = now + self.pace.quiet.min(self.pace.first_retry / 2);
         let is_due = |key: &K, due: &mut Instant| *due <= soon && eligible(key);
         let taken: Vec<_> = self.due.extract_if(.., is_due).collect();
@@ -139,7 +139,7 @@ impl<K: Clone + Ord + Hash> Queue<K> {
         taken.into_iter().map(start).collect()
     }
 
-    /// Ends the work on a key, whatever came of it.
+    /// Marks the work on a key as finished, whatever its result.
     pub fn done(&mut self, key: &K) -> Option<Timing> {
         let (due, working) = self.running.remove(key)?;
         let took = working.since.elapsed().as_secs_f64();
@@ -208,7 +208,8 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn backoff_doubles_to_its_limit_and_obeys_the_cloud() {
-        let (mut queue, error) = (queue(), Error::transient("no"));
+        let mut queue = queue();
+        let error = Error::transient("no");
         for seconds in [5, 10, 20, 40, 80, 160, 300, 300] {
             queue.retry(1, "one", &error);
             assert_eq!(wait(&queue).as_secs(), seconds);

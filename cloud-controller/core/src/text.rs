@@ -1,4 +1,4 @@
-//! Keeps what users typed from making a message long.
+//! Shortens messages that quote long user input.
 
 use std::fmt::Display;
 
@@ -6,7 +6,7 @@ use std::fmt::Display;
 const KEPT: usize = 500;
 const GAP: &str = " [...] ";
 
-/// The message, without its middle if it is long. The start names the subject and the end the cure.
+/// The message, without its middle if it is long. The start names the subject and the end the fix.
 pub fn abridge(message: impl Display) -> String {
     let mut text = message.to_string();
     if text.len() > 2 * KEPT + GAP.len() {

@@ -41,7 +41,8 @@ pub(crate) struct CloudFlags {
 
 #[derive(Debug, Args)]
 pub(crate) struct KubeFlags {
-    /// How to reach the API server; the Pod's own service account if not given
+    /// The kubeconfig. A controller defaults to its Pod's service account, and a tool to KUBECONFIG
+    /// or ~/.kube/config
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<String>,
     /// The API server's address, in place of the one in the kubeconfig
@@ -50,17 +51,17 @@ pub(crate) struct KubeFlags {
     /// Requests a second that each controller may send; negative for no limit
     #[arg(long, value_name = "N", default_value_t = 20.0, help_heading = "API server")]
     pub kube_api_qps: f64,
-    /// Requests that each controller may send at once
+    /// The burst of requests that each controller may send
     #[arg(long, value_name = "N", default_value_t = 30, help_heading = "API server")]
     pub kube_api_burst: u32,
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct LogFlags {
-    /// How much to log: 4 adds detail, 6 adds all
+    /// The log level: 4 for debug, 6 for trace
     #[arg(short, long, value_name = "LEVEL", default_value_t = 0)]
     pub v: u32,
-    /// The form of the log
+    /// The log format
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub logging_format: LogFormat,
 }

@@ -1,9 +1,9 @@
-//! Flags of the Go programs that mean nothing here: each is ignored with a word, or refused.
+//! Flags of the Go programs that mean nothing here: each is logged and ignored, or refused.
 
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, Error, FromArgMatches};
 
-/// Flags that share a fate and a reason. A name that ends in `?` is a boolean.
+/// Flags that are ignored or refused for the same reason. A name that ends in `?` is a boolean.
 pub(crate) struct Group {
     pub refused: bool,
     pub reason: &'static str,
@@ -36,8 +36,8 @@ pub(crate) const GROUPS: &[Group] = &[
             "controller-start-interval",
         ],
     ),
-    ignored("the caches need no periodic refill", &["min-resync-period", "node-sync-period"]),
-    ignored("the API server is spoken to in JSON", &["kube-api-content-type"]),
+    ignored("the caches need no periodic resync", &["min-resync-period", "node-sync-period"]),
+    ignored("requests to the API server are in JSON", &["kube-api-content-type"]),
     ignored("there is no Go profiler", &["profiling?", "contention-profiling?"]),
     ignored("there are no feature gates", &["feature-gates"]),
     ignored("a cluster ID is needed either way", &["allow-untagged-cloud?"]),
@@ -89,7 +89,7 @@ impl LegacyFlags {
     }
 }
 
-/// Go refuses positional arguments, but for the empty ones that templates leave behind.
+/// Go refuses positional arguments, except the empty ones that templates leave behind.
 const POSITIONAL: &str = "positional";
 
 impl Args for LegacyFlags {

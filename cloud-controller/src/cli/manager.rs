@@ -22,10 +22,10 @@ pub(crate) struct ManagerFlags {
     #[arg(long, value_name = "LIST", default_value = "*", value_delimiter = ',')]
     #[arg(value_parser = selection::parse)]
     controllers: Vec<Choice>,
-    /// Keep a cloud route to each Node's pod ranges; needs --cluster-cidr
+    /// Keep a cloud route to each Node's pod CIDRs; needs --cluster-cidr
     #[arg(long, default_value = "true")]
     pub configure_cloud_routes: bool,
-    /// The range from which pod ranges are cut, or one for each IP family
+    /// The CIDR range of the Pods, or one for each IP family
     #[arg(long, value_name = "CIDRS", default_value = "", hide_default_value = true)]
     cluster_cidr: String,
     /// Let each controller write as its own service account in kube-system
@@ -34,13 +34,13 @@ pub(crate) struct ManagerFlags {
     /// Log what would be changed, continuously, and neither write nor take the Lease
     #[arg(long, default_value = "false")]
     pub dry_run: bool,
-    /// How often to look for changes made behind our back; 0 for never
+    /// How often to check the cloud for drift; 0 for never
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = duration)]
     pub resync_period: Duration,
-    /// What to do about such changes
+    /// What to do about drift
     #[arg(long, value_name = "POLICY", default_value = "report")]
     pub drift: DriftPolicy,
-    /// Take a cordoned Node out of its load balancers, like one with a taint that marks it to go
+    /// Take a cordoned Node out of its load balancers, like one that is tainted for removal
     #[arg(long, default_value = "false")]
     pub drain_cordoned_nodes: bool,
     #[command(flatten)]
@@ -61,9 +61,9 @@ pub(crate) struct ManagerFlags {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum DriftPolicy {
-    /// Say so in an event and a metric
+    /// Report it in an event and a metric
     Report,
-    /// Say so, and undo them
+    /// Report it, and undo it
     Repair,
 }
 
@@ -71,6 +71,10 @@ impl ManagerFlags {
     /// Whether `--controllers` leaves `controller` on.
     pub fn wants(&self, controller: Controller) -> bool {
         selection::is_on(&self.controllers, controller)
+    }
+
+    pub(super) fn has_cluster_cidr(&self) -> bool {
+        self.cluster_cidr.split(',').any(|item| !item.trim().is_empty())
     }
 
     /// `--cluster-cidr`, which `purpose` cannot do without.
@@ -145,24 +149,24 @@ pub(crate) struct ElectionFlags {
 }
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Pod ranges (node-ipam)")]
+#[command(next_help_heading = "Pod CIDRs (node-ipam)")]
 pub(crate) struct PodRangeFlags {
-    /// Give each Node pod ranges out of --cluster-cidr, on clouds whose Go controller does
+    /// Give each Node pod CIDRs out of --cluster-cidr, on clouds whose Go controller does
     #[arg(long, default_value = "false")]
     pub allocate_node_cidrs: bool,
-    /// How pod ranges are chosen. Only RangeAllocator is supported
+    /// How pod CIDRs are chosen. Only RangeAllocator is supported
     #[arg(long, value_name = "TYPE", default_value = "RangeAllocator")]
     pub cidr_allocator_type: String,
     /// Ranges to leave out, since Services use them
     #[arg(long, value_name = "CIDRS", default_value = "", hide_default_value = true)]
     service_cluster_ip_range: String,
-    /// The prefix length of a pod range in a single-stack cluster
+    /// The prefix length of a pod CIDR in a single-stack cluster
     #[arg(long, value_name = "BITS")]
     node_cidr_mask_size: Option<u8>,
-    /// The prefix length of an IPv4 pod range; 24 if not given
+    /// The prefix length of an IPv4 pod CIDR; 24 if not given
     #[arg(long, value_name = "BITS")]
     node_cidr_mask_size_ipv4: Option<u8>,
-    /// The prefix length of an IPv6 pod range; 64 if not given
+    /// The prefix length of an IPv6 pod CIDR; 64 if not given
     #[arg(long, value_name = "BITS")]
     node_cidr_mask_size_ipv6: Option<u8>,
 }
@@ -172,7 +176,7 @@ impl PodRangeFlags {
         cidrs("--service-cluster-ip-range", &self.service_cluster_ip_range)
     }
 
-    /// The prefix length of the pod ranges cut from `cluster`, one of `families` cluster ranges.
+    /// The prefix length of the pod CIDRs allocated from `cluster`, one of `families` cluster ranges.
     pub fn mask_size(&self, cluster: IpNet, families: usize) -> Result<u8> {
         let set = |size: Option<u8>| size.filter(|&bits| bits != 0);
         let (of_family, default) = match cluster {
@@ -183,7 +187,7 @@ impl PodRangeFlags {
         let size = set(of_family).or(single).unwrap_or(default);
         ensure!(
             (cluster.prefix_len()..=cluster.max_prefix_len()).contains(&size),
-            "--node-cidr-mask-size: /{size} ranges cannot be cut from --cluster-cidr {cluster}"
+            "--node-cidr-mask-size: /{size} ranges cannot be allocated from --cluster-cidr {cluster}"
         );
         Ok(size)
     }

@@ -4,6 +4,7 @@ mod connection;
 mod csi;
 pub(crate) mod go_drivers;
 mod go_syntax;
+mod help;
 pub(crate) mod legacy;
 mod manager;
 mod node_manager;
@@ -23,12 +24,10 @@ pub(crate) use self::manager::{DriftPolicy, ElectionFlags, ManagerFlags, tags};
 pub(crate) use self::node_manager::{NodeManagerFlags, node_name};
 pub(crate) use self::selection::Controller;
 pub(crate) use self::serving::ServingFlags;
-pub(crate) use self::tools::{DoctorFlags, Output, PlanFlags, ToolFlags};
+pub(crate) use self::tools::{DoctorFlags, Output, PlanFlags, ServiceName, ToolFlags};
 use crate::reference::Page;
 
-/// Gives Services their load balancers and Nodes their identity in a cloud.
-///
-/// Without a command it is the cloud controller manager.
+/// A Kubernetes cloud controller manager and CSI driver. Without a command, it runs the manager.
 #[derive(Debug, Parser)]
 #[command(name = "cloud-controller", version, args_conflicts_with_subcommands = true)]
 struct Cli {
@@ -43,23 +42,21 @@ struct Cli {
 pub(crate) enum Command {
     #[command(skip)]
     Manager(Box<ManagerFlags>),
-    /// Stands in for a program that a Go driver's manifest runs and that has no work here.
+    /// Replaces a helper program in a Go driver's manifest, which has nothing to do here.
     #[command(skip)]
     Companion {
         note: &'static str,
         /// Whether it is a container that must keep running.
-        stays: bool,
+        keeps_running: bool,
     },
     /// Show what the controller would change, and change nothing
-    ///
-    /// The exit status is 0 for no changes, 2 for changes and 1 for errors.
+    #[command(after_help = "The exit status is 0 for no changes, 2 for changes and 1 for errors.")]
     Plan(Box<PlanFlags>),
     /// Check the config, the permissions, the cloud's set-up and every Service
-    ///
-    /// `doctor service NAMESPACE/NAME` follows a request's path to one Service, and stops at the
-    /// first broken step. The exit status is 1 if there is a problem.
+    #[command(after_help = "`doctor service NAME` follows a request's path to one Service, and \
+        stops at the first broken step. The exit status is 1 if there is a problem.")]
     Doctor(Box<DoctorFlags>),
-    /// List what the cluster owns in the cloud and no longer uses, and delete nothing
+    /// Print a script that deletes the cloud resources that the cluster no longer uses
     Orphans(Box<ToolFlags>),
     /// Initialise this machine's own Node, as cloud-node-manager does
     NodeManager(Box<NodeManagerFlags>),
@@ -68,8 +65,9 @@ pub(crate) enum Command {
     /// Print the completions for a shell
     Completions { shell: clap_complete::Shell },
     /// Print a reference page of the manual
-    #[command(hide = true)]
     Reference { page: Page },
+    /// Print the version
+    Version,
 }
 
 /// The definition of every command and flag.
@@ -92,8 +90,15 @@ pub(crate) fn parse(args: impl Iterator<Item = OsString>) -> Result<Command, cla
 }
 
 fn parse_own(args: Vec<OsString>) -> Result<Command, clap::Error> {
-    let cli = Cli::from_arg_matches(&definition().try_get_matches_from(args)?)?;
-    Ok(cli.command.unwrap_or(Command::Manager(cli.manager)))
+    let cli = Cli::from_arg_matches(&help::shorten(definition()).try_get_matches_from(args)?)?;
+    let mut command = cli.command.unwrap_or(Command::Manager(cli.manager));
+    match &mut command {
+        Command::Plan(flags) => flags.tool.allow_no_cluster_cidr(),
+        Command::Doctor(flags) => flags.tool.allow_no_cluster_cidr(),
+        Command::Orphans(flags) => flags.allow_no_cluster_cidr(),
+        _ => {}
+    }
+    Ok(command)
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ pub(crate) struct ServingFlags {
     /// Listen with SO_REUSEPORT
     #[arg(long, default_value = "false")]
     pub permit_port_sharing: bool,
-    /// Speak HTTP/1.1 only
+    /// Serve HTTP/1.1 only
     #[arg(long, default_value = "false")]
     pub disable_http2_serving: bool,
     /// The most streams on one HTTP/2 connection; 0 for 100
@@ -49,22 +49,22 @@ pub(crate) struct ServingFlags {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pub tls_curve_preferences: Vec<String>,
 
-    /// How to reach the API server for TokenReviews
+    /// The kubeconfig for TokenReviews
     #[arg(long, value_name = "FILE")]
     pub authentication_kubeconfig: Option<String>,
-    /// Do not read authorities from the ConfigMap kube-system/extension-apiserver-authentication
+    /// Do not read CAs from the ConfigMap kube-system/extension-apiserver-authentication
     #[arg(long, default_value = "false")]
     pub authentication_skip_lookup: bool,
     /// Start even if that ConfigMap cannot be read
     #[arg(long, default_value = "false")]
     pub authentication_tolerate_lookup_failure: bool,
-    /// How long the answer to a TokenReview is kept
+    /// How long the answer to a TokenReview is cached
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub authentication_token_webhook_cache_ttl: Duration,
-    /// The authority of client certificates
+    /// The CA of client certificates
     #[arg(long, value_name = "FILE")]
     pub client_ca_file: Option<String>,
-    /// The authority of proxies that may name the user in headers
+    /// The CA of proxies that may name the user in headers
     #[arg(long, value_name = "FILE")]
     pub requestheader_client_ca_file: Option<String>,
     /// The common names that such a proxy may have; any if not given
@@ -83,17 +83,17 @@ pub(crate) struct ServingFlags {
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "x-remote-extra-")]
     pub requestheader_extra_headers_prefix: Vec<String>,
 
-    /// How to reach the API server for SubjectAccessReviews
+    /// The kubeconfig for SubjectAccessReviews
     #[arg(long, value_name = "FILE")]
     pub authorization_kubeconfig: Option<String>,
     /// The paths that anyone may read; a final `*` matches the rest
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     #[arg(default_value = "/healthz,/readyz,/livez")]
     pub authorization_always_allow_paths: Vec<String>,
-    /// How long a permission is kept
+    /// How long an authorization is cached
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub authorization_webhook_cache_authorized_ttl: Duration,
-    /// How long a refusal is kept
+    /// How long a denial is cached
     #[arg(long, value_name = "DURATION", default_value = "10s", value_parser = duration)]
     pub authorization_webhook_cache_unauthorized_ttl: Duration,
 }

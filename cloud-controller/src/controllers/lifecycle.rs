@@ -15,8 +15,8 @@ use crate::kubernetes::{NodeView, NodeWriter};
 
 const SHUTDOWN: &str = "node.cloudprovider.kubernetes.io/shutdown";
 const OUT_OF_SERVICE: &str = "node.kubernetes.io/out-of-service";
-/// How many Ready Nodes are asked about first, to see that we are in the right account.
-const WITNESSES: usize = 3;
+/// How many Ready Nodes are looked up first, to check that we are in the right cloud account.
+const ACCOUNT_CHECK_NODES: usize = 3;
 /// The code of the error for a Node that is kept although its instance is not found.
 const REFUSED: &str = "DeletingNodeRefused";
 
@@ -26,7 +26,7 @@ pub(crate) struct Options {
     pub grace_period: Duration,
 }
 
-/// What a Node is found to be.
+/// The state of a Node's instance.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Verdict {
     Running,
@@ -38,7 +38,7 @@ pub(crate) enum Verdict {
 
 type Answers = Vec<(Arc<NodeView>, Result<Lookup<Instance>>)>;
 
-/// Decides about Nodes, and writes nothing.
+/// Decides which Nodes to taint or delete. It writes nothing.
 pub(crate) struct Judge {
     instances: Arc<dyn Instances>,
     /// The keys and effects of the taints for a Node that is shut down.
@@ -53,29 +53,29 @@ impl Judge {
         Self { grace_period: grace_period.max(instances.grace_period()), instances, taints }
     }
 
-    /// The Nodes that need a write, or could not be judged. Ready Nodes cost no cloud call.
+    /// The Nodes that need a write, or whose lookup failed. Ready Nodes cost no cloud call.
     pub async fn verdicts(
         &self,
         views: Vec<Arc<NodeView>>,
     ) -> Vec<(Arc<NodeView>, Result<Verdict>)> {
         let (ready, unready): (Vec<_>, Vec<_>) = views.into_iter().partition(|view| view.ready);
-        // A Node that was young when the read began may be missing from it.
+        // The instance of a Node that was new when the read began may be missing from the result.
         let began = Instant::now();
         let answers = self.look_up(unready).await;
         let grace_period = self.grace_period + began.elapsed();
-        let is_doomed = |view: &NodeView, answer: &Result<_>| {
+        let is_deletable = |view: &NodeView, answer: &Result<_>| {
             *answer == Ok(Lookup::Gone) && view.age() >= grace_period
         };
-        let (few, rest) = ready.split_at(ready.len().min(WITNESSES));
-        let trusted = !answers.iter().any(|(view, answer)| is_doomed(view, answer))
+        let (few, rest) = ready.split_at(ready.len().min(ACCOUNT_CHECK_NODES));
+        let trusted = !answers.iter().any(|(view, answer)| is_deletable(view, answer))
             || finds_any(&answers)
             || finds_any(&self.look_up(few.to_vec()).await)
             || finds_any(&self.look_up(rest.to_vec()).await);
         let restarted = self.restarted(&answers).await;
         let judged = answers.into_iter().filter_map(|(view, answer)| {
             let verdict = match answer {
-                _ if is_doomed(&view, &answer) && trusted => Ok(Verdict::Gone),
-                _ if is_doomed(&view, &answer) => Err(Error::unready(
+                _ if is_deletable(&view, &answer) && trusted => Ok(Verdict::Gone),
+                _ if is_deletable(&view, &answer) => Err(Error::unready(
                     "its instance is not found, but neither is that of any other Node: the \
                      credentials may be for another account, so no Node is deleted",
                 )
@@ -96,13 +96,14 @@ impl Judge {
         verdicts
     }
 
-    /// The Nodes that we have tainted, and whose instances run again. They may never get Ready
-    /// with the taints, since `out-of-service` keeps the Pods of the network plugin away.
+    /// The Nodes that we have tainted, and whose instances run again. They may never become Ready
+    /// with the taints, since `out-of-service` evicts the Pods of the network plugin.
     async fn restarted(&self, answers: &Answers) -> Vec<Arc<NodeView>> {
         let runs = |answer: &Result<Lookup<Instance>>| matches!(answer, Ok(Lookup::Found(instance)) if instance.running);
-        let seem = answers.iter().filter(|(view, answer)| view.has_taint(SHUTDOWN) && runs(answer));
-        let seem = seem.map(|(view, _)| view.clone()).collect();
-        let confirmed = node::look_up(&*self.instances, seem, Purpose::Recovery).await;
+        let candidates =
+            answers.iter().filter(|(view, answer)| view.has_taint(SHUTDOWN) && runs(answer));
+        let candidates = candidates.map(|(view, _)| view.clone()).collect();
+        let confirmed = node::look_up(&*self.instances, candidates, Purpose::Recovery).await;
         confirmed.into_iter().filter(|(_, answer)| runs(answer)).map(|(view, _)| view).collect()
     }
 
@@ -124,13 +125,14 @@ impl Judge {
         (view.ready == (verdict == Verdict::Running) && taints != view.taints).then_some(taints)
     }
 
-    /// The write that follows from a verdict, for people.
+    /// Describes the write that a verdict calls for, for `plan`.
     pub fn describe(&self, view: &NodeView, verdict: Verdict) -> Option<Change> {
         if verdict == Verdict::Gone {
             return Some(Change::new(Action::Delete, "Node", view.name()));
         }
-        let keys =
-            |taints: &[Taint]| Vec::from_iter(taints.iter().map(|taint| &*taint.key)).join(", ");
+        let keys = |taints: &[Taint]| {
+            taints.iter().map(|taint| &*taint.key).collect::<Vec<_>>().join(", ")
+        };
         let change = Change::new(Action::Update, "Node", view.name());
         Some(change.field("taints", keys(&view.taints), keys(&self.new_taints(view, verdict)?)))
     }
@@ -141,10 +143,10 @@ fn finds_any(answers: &Answers) -> bool {
 }
 
 pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options: Options) {
-    let (judge, writer) =
-        (Judge::new(instances, options.grace_period), NodeWriter::new(context.client.clone()));
-    let (mut ticker, mut failures) =
-        (Ticker::new(Duration::ZERO, options.period), Failures::default());
+    let judge = Judge::new(instances, options.grace_period);
+    let writer = NodeWriter::new(context.client.clone());
+    let mut ticker = Ticker::new(Duration::ZERO, options.period);
+    let mut failures = Failures::default();
     loop {
         ticker.tick().await;
         let _working = context.health.working("Nodes");
@@ -179,11 +181,11 @@ pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options
             let times =
                 failures.note(view.name().to_owned(), format_args!("Node {}", view.name()), &error);
             let reason = if error.code() == Some(REFUSED) { REFUSED } else { "CheckingNodeFailed" };
-            let passes = matches!(
+            let is_transient = matches!(
                 error.kind(),
                 cloud_api::ErrorKind::Transient | cloud_api::ErrorKind::Busy
             );
-            if !passes && times.is_power_of_two() {
+            if !is_transient && times.is_power_of_two() {
                 context.events.warning(view.subject(), reason, error);
             }
         }
@@ -191,7 +193,7 @@ pub(crate) async fn run(context: Context, instances: Arc<dyn Instances>, options
 }
 
 async fn delete(context: &Context, writer: &NodeWriter, view: &NodeView) -> Result<()> {
-    // The verdict is about the Node as it was before the look-up.
+    // The Node may have changed during the lookup.
     let newest = context.nodes.get(view.name());
     if newest.is_none_or(|new| new.ready || new.node.provider_id != view.node.provider_id) {
         return Ok(());

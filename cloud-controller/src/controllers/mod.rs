@@ -1,5 +1,5 @@
-//! The control loops. Each runs until its future is dropped, and keeps no state that a restart
-//! would miss.
+//! The control loops. Each runs until its future is dropped, and keeps no state that must survive a
+//! restart.
 
 pub(crate) mod ipam;
 pub(crate) mod lifecycle;
@@ -24,9 +24,9 @@ use crate::metrics::Registry;
 use crate::queue::{Pace, Queue, wake_at};
 
 /// How many writes to the API server one controller has in flight.
-const WRITES: usize = 32;
+const MAX_WRITES_IN_FLIGHT: usize = 32;
 
-/// The pace of work on single Nodes.
+/// The debouncing and backoff of the per-Node queues.
 const NODE_PACE: Pace = Pace {
     quiet: Duration::from_millis(100),
     patience: Duration::from_secs(1),
@@ -51,7 +51,7 @@ impl Context {
         Queue::new(name, pace, self.metrics.clone(), self.health.clone())
     }
 
-    /// Tells of drift, and says whether to repair it.
+    /// Reports drift, and returns whether to repair it.
     fn drifted(&self, kind: &str, subject: Option<Subject>, changes: &[Change]) -> bool {
         let _span = subject.as_ref().map(|node| node_span(&node.name).entered());
         let name = subject.as_ref().map_or("table", |subject| &subject.name);
@@ -75,7 +75,7 @@ enum Wake<K> {
     Tick,
 }
 
-/// Waits for the next thing to do. Changes come first, so that a batch holds all that is known.
+/// Waits for the next thing to do. Watch events come first, so that a batch includes them all.
 async fn next<K: Clone + Ord + Hash>(
     changes: &mut UnboundedReceiver<Delta<NodeView>>,
     queue: &mut Queue<K>,
@@ -91,8 +91,8 @@ async fn next<K: Clone + Ord + Hash>(
     }
 }
 
-/// Pairs each Node with the provider's answer about it. If the counts differ, no answer can be
-/// trusted to be about its Node.
+/// Pairs each Node with the provider's result for it. If the counts differ, the results cannot be
+/// matched to Nodes, so all fail.
 pub(crate) fn answered<T>(
     views: Vec<Arc<NodeView>>,
     mut answers: Vec<Result<T>>,
@@ -104,14 +104,14 @@ pub(crate) fn answered<T>(
     views.into_iter().zip(answers).collect()
 }
 
-/// Runs `work` on each item, [`WRITES`] at a time, and returns the results in any order.
+/// Runs `work` on each item, [`MAX_WRITES_IN_FLIGHT`] at a time. The results are in any order.
 async fn each<I, F: Future>(items: Vec<I>, work: impl Fn(I) -> F) -> Vec<F::Output> {
     use futures::StreamExt;
     let mut items = items.into_iter();
     let mut running = futures::stream::FuturesUnordered::new();
     let mut results = Vec::new();
     loop {
-        running.extend(items.by_ref().take(WRITES - running.len()).map(&work));
+        running.extend(items.by_ref().take(MAX_WRITES_IN_FLIGHT - running.len()).map(&work));
         match running.next().await {
             Some(result) => results.push(result),
             None => return results,

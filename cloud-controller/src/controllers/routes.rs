@@ -1,4 +1,4 @@
-//! The route controller: keeps a cloud route to each Node's pod ranges, driven by Node events.
+//! The route controller: keeps a cloud route to each Node's pod CIDRs, driven by Node events.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,7 +30,8 @@ struct Controller {
 pub(crate) async fn run(context: Context, routes: Arc<dyn Routes>, options: Options) {
     let Options { cluster_cidrs, retry_period, read_lag } = options;
     let pace = Pace { first_retry: retry_period, last_retry: retry_period, ..NODE_PACE };
-    let (mut changes, mut queue) = (context.nodes.subscribe(), context.queue("Routes", pace));
+    let mut changes = context.nodes.subscribe();
+    let mut queue = context.queue("Routes", pace);
     let mut ticker = Ticker::new(context.resync.period, context.resync.period);
     let writer = NodeWriter::new(context.client.clone());
     let controller = Controller { context, routes, writer, cluster_cidrs };
@@ -41,7 +42,7 @@ pub(crate) async fn run(context: Context, routes: Arc<dyn Routes>, options: Opti
             wake = next(&mut changes, &mut queue, &mut ticker) => wake,
             () = wake_at(confirmations.next_due()) => {
                 confirmations.take_due();
-                // A sync that is queued confirms as well, and starts the passes again.
+                // A queued sync also confirms, and restarts the confirmation schedule.
                 if !queue.contains(&()) {
                     let result = controller.sync().await;
                     if result != Ok(false) {
@@ -53,14 +54,15 @@ pub(crate) async fn run(context: Context, routes: Arc<dyn Routes>, options: Opti
             }
         };
         match wake {
-            Wake::Changed(delta) if moves_routes(&delta) => queue.add(()),
+            Wake::Changed(delta) if affects_routes(&delta) => queue.add(()),
             Wake::Due(_) => {
                 queue.finish((), "routes", &controller.sync().await.map(drop));
                 confirmations.restart(());
             }
             Wake::Tick if !queue.contains(&()) && !confirmations.contains(&()) => {
-                let report = controller.ask(&controller.context.nodes.list(), Mode::DryRun).await;
-                // What the dry run found may be a change of the Nodes that is about to be applied.
+                let report =
+                    controller.sync_provider(&controller.context.nodes.list(), Mode::DryRun).await;
+                // The difference may come from a pending Node change rather than from drift.
                 if changes.is_empty() && report.is_ok_and(|report| controller.drifted(report)) {
                     queue.add(());
                 }
@@ -70,8 +72,8 @@ pub(crate) async fn run(context: Context, routes: Arc<dyn Routes>, options: Opti
     }
 }
 
-/// A Node that turns Ready may have been stopped, which kills its route on some clouds.
-fn moves_routes(delta: &Delta<NodeView>) -> bool {
+/// A Node that turns Ready may have been stopped, which breaks its route on some clouds.
+fn affects_routes(delta: &Delta<NodeView>) -> bool {
     let (Some(old), Some(new)) = (&delta.old, &delta.new) else {
         return delta.old.iter().chain(&delta.new).any(|view| !view.node.pod_cidrs.is_empty());
     };
@@ -84,17 +86,17 @@ fn moves_routes(delta: &Delta<NodeView>) -> bool {
 }
 
 impl Controller {
-    async fn ask(&self, views: &[Arc<NodeView>], mode: Mode) -> Result<RouteReport> {
+    async fn sync_provider(&self, views: &[Arc<NodeView>], mode: Mode) -> Result<RouteReport> {
         let mut request = RouteRequest::new(NodeView::nodes(views), self.cluster_cidrs.clone());
         request.mode = mode;
         self.routes.sync(&request).await
     }
 
-    /// Says whether anything was changed, and fails if anything is left to do.
+    /// Returns whether anything was changed. Fails if any route is still wrong.
     async fn sync(&self) -> Result<bool> {
         self.context.metrics.count(&metrics::ROUTE_SYNCS, &[]);
         let views = self.context.nodes.list();
-        let mut report = self.ask(&views, Mode::Apply).await?;
+        let mut report = self.sync_provider(&views, Mode::Apply).await?;
         for (node, change) in &report.changes {
             let _span = node.as_deref().map(|name| node_span(name).entered());
             tracing::info!("routes: {change}");
@@ -102,15 +104,15 @@ impl Controller {
         let routed =
             views.iter().filter_map(|view| Some((view, report.nodes.remove(view.name())?)));
         let results = each(routed.collect(), async |(view, routed)| {
-            let result = self.show(view, routed.as_ref().err()).await.and(routed);
+            let result = self.set_condition(view, routed.as_ref().err()).await.and(routed);
             result.map_err(|error| error.context(format_args!("Node {}", view.name())))
         });
         let results = results.await.into_iter().chain(report.errors.into_iter().map(Err));
         results.collect::<Result<()>>().map(|()| !report.changes.is_empty())
     }
 
-    /// Makes the Node's condition say whether it has its routes.
-    async fn show(&self, view: &NodeView, failure: Option<&Error>) -> Result<()> {
+    /// Sets the Node's `NetworkUnavailable` condition by whether it has its routes.
+    async fn set_condition(&self, view: &NodeView, failure: Option<&Error>) -> Result<()> {
         let (reason, message) = match failure {
             None => ("RouteCreated", "The cloud routes this Node's pod ranges to it".to_owned()),
             Some(error) => {
@@ -124,7 +126,7 @@ impl Controller {
         Ok(())
     }
 
-    /// Tells of the drift in a dry run's report, and says whether to repair it.
+    /// Reports the drift that a dry run found, and returns whether to repair it.
     fn drifted(&self, report: RouteReport) -> bool {
         let mut by_node = BTreeMap::<_, Vec<_>>::new();
         for (name, change) in report.changes {

@@ -1,7 +1,9 @@
 //! Connects the service controller to the API server.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
+use std::time::Duration;
 
 use cloud_api::{BackendHealth, HealthCheck, LoadBalancers, OtherController, Result, Service, Uid};
 use cloud_controller_core::services::{
@@ -11,6 +13,7 @@ use futures::StreamExt;
 use kube::Client;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::time::Instant;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::Context;
@@ -19,6 +22,9 @@ use crate::kubernetes::{
     Cache, Delta, EndpointCache, Events, NodeView, NodeWriter, ServiceView, ServiceWriter, Subject,
     with_holds, with_namespace_labels,
 };
+
+/// How long the API server keeps an event by default.
+const EVENT_TTL: Duration = Duration::from_secs(3600);
 
 pub(crate) struct Options {
     pub services: Arc<Cache<ServiceView>>,
@@ -84,16 +90,20 @@ pub(crate) async fn run(context: Context, options: Options) {
 }
 
 impl Api {
-    /// Tells each Service once which controller it waits for.
+    /// Tells each Service which controller it waits for, at most once in each [`EVENT_TTL`]. No cache
+    /// holds these Services and reports their deletion, so they are forgotten by age.
     async fn tell_waiting(
         &self,
         other: Option<OtherController>,
         mut waiting: UnboundedReceiver<Service>,
     ) {
         let Some(OtherController { name, switch, .. }) = other else { return };
-        let mut told = HashSet::new();
+        let mut told = HashMap::<Uid, Instant>::new();
         while let Some(service) = waiting.recv().await {
-            if told.insert(service.uid.clone()) {
+            let now = Instant::now();
+            told.retain(|_, at| now - *at < EVENT_TTL);
+            if let Entry::Vacant(entry) = told.entry(service.uid.clone()) {
+                entry.insert(now);
                 let message = format!("The Service waits for {name}. Install that, or {switch}");
                 self.event(&service, EventType::Normal, "WaitingForController", message);
             }
@@ -108,12 +118,12 @@ impl Api {
             return Ok(());
         }
         let gone = &view.readiness_gates - &named;
-        self.forgetting(view, &gone, self.services.set_gates(view, &named)).await
+        self.removing_gates(view, &gone, self.services.set_gates(view, &named)).await
     }
 
-    /// Makes a write after which the Service no longer names these gates. They open before it, as
-    /// nothing else remembers them, and again after it, for the Pods that were made in between.
-    async fn forgetting(
+    /// Makes a write that removes these readiness gates from the Service. The Pods' gates are
+    /// opened before the write, since nothing else records them, and again after it, for new Pods.
+    async fn removing_gates(
         &self,
         view: &ServiceView,
         gone: &BTreeSet<String>,
@@ -141,14 +151,16 @@ impl ClusterApi for Api {
             Write::Claim => self.services.claim(view).await,
             Write::Status(wanted) => self.services.update(view, wanted).await,
             Write::Release { clear_addresses } => {
+                self.gate_failures.lock().forget(&view.service.uid);
                 let release = self.services.release(view, *clear_addresses);
-                self.forgetting(view, &view.readiness_gates, release).await
+                self.removing_gates(view, &view.readiness_gates, release).await
             }
         }
     }
 
     async fn set_gates(&self, view: &ServiceView, checks: &[HealthCheck]) {
-        let (service, written) = (&view.service, self.write_gates(view, checks).await);
+        let service = &view.service;
+        let written = self.write_gates(view, checks).await;
         let mut failures = self.gate_failures.lock();
         let Err(error) = written else { return failures.forget(&service.uid) };
         if failures.note(service.uid.clone(), "setting readiness gates", &error) == 1 {

@@ -1,5 +1,5 @@
-//! The tagging controller: puts `--tags` on each Node's instance, and takes them off when the
-//! Node is deleted. A label on the Node records which tags were applied.
+//! The tagging controller: adds `--tags` to each Node's instance, and removes them when the Node is
+//! deleted. A label on the Node records which tags were applied.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,14 +18,14 @@ use crate::rate_limit::RateLimit;
 
 /// The age below which a Node's instance may not be listed yet.
 const NEW_NODE: Duration = Duration::from_secs(5 * 60);
-/// No Node is left to remember a failed removal, so its retries are bounded.
+/// A failed removal has no Node left to record it, so its retries are bounded.
 const REMOVAL_TRIES: u32 = 10;
 
 #[derive(Clone)]
 pub(crate) struct Options {
     pub tags: Tags,
     pub provider: &'static str,
-    /// Nodes a second, and at once.
+    /// The rate limit in Nodes a second, and the burst.
     pub rate: (f64, u32),
 }
 
@@ -49,7 +49,7 @@ impl Options {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Task {
+enum TagOp {
     /// By name.
     Tag(String),
     /// By UID.
@@ -61,13 +61,14 @@ struct Controller {
     tagger: Arc<dyn InstanceTags>,
     writer: NodeWriter,
     options: Options,
-    queue: Queue<Task>,
+    queue: Queue<TagOp>,
     deleted: HashMap<String, Arc<NodeView>>,
 }
 
 pub(crate) async fn run(context: Context, tagger: Arc<dyn InstanceTags>, options: Options) {
     let limit = RateLimit::new(options.rate.0, options.rate.1);
-    let (mut changes, queue) = (context.nodes.subscribe(), context.queue("Tagging", NODE_PACE));
+    let mut changes = context.nodes.subscribe();
+    let queue = context.queue("Tagging", NODE_PACE);
     let mut ticker = Ticker::new(context.resync.period, context.resync.period);
     let writer = NodeWriter::new(context.client.clone());
     let mut this = Controller { context, tagger, writer, options, queue, deleted: HashMap::new() };
@@ -78,11 +79,11 @@ pub(crate) async fn run(context: Context, tagger: Arc<dyn InstanceTags>, options
                     if this.options.is_due(&new)
                         && old.as_ref().is_none_or(|old| !this.options.is_due(old)) =>
                 {
-                    this.queue.add(Task::Tag(new.name().into()));
+                    this.queue.add(TagOp::Tag(new.name().into()));
                 }
                 (Some(old), None) if old.node.provider_id.is_some() => {
-                    this.queue.remove(&Task::Tag(old.name().into()));
-                    this.queue.add(Task::Untag(old.uid.clone()));
+                    this.queue.remove(&TagOp::Tag(old.name().into()));
+                    this.queue.add(TagOp::Untag(old.uid.clone()));
                     this.deleted.insert(old.uid.clone(), old);
                 }
                 _ => {}
@@ -115,10 +116,10 @@ impl Controller {
         answered(views, answers)
     }
 
-    async fn tag(&mut self, tasks: &[Task]) {
+    async fn tag(&mut self, tasks: &[TagOp]) {
         let views = tasks.iter().filter_map(|task| match task {
-            Task::Tag(name) => self.context.nodes.get(name),
-            Task::Untag(_) => None,
+            TagOp::Tag(name) => self.context.nodes.get(name),
+            TagOp::Untag(_) => None,
         });
         let answers = self.add(views.collect(), Mode::Apply).await;
         let label = async |(view, answer): (Arc<NodeView>, _)| {
@@ -130,7 +131,7 @@ impl Controller {
             }
             let _span = node_span(view.name()).entered();
             let subject = format_args!("tagging Node {}", view.name());
-            self.queue.finish(Task::Tag(view.name().into()), subject, &result);
+            self.queue.finish(TagOp::Tag(view.name().into()), subject, &result);
         }
     }
 
@@ -155,10 +156,10 @@ impl Controller {
         }
     }
 
-    async fn untag(&mut self, tasks: &[Task]) {
+    async fn untag(&mut self, tasks: &[TagOp]) {
         let views = tasks.iter().filter_map(|task| match task {
-            Task::Untag(uid) => self.deleted.remove(uid),
-            Task::Tag(_) => None,
+            TagOp::Untag(uid) => self.deleted.remove(uid),
+            TagOp::Tag(_) => None,
         });
         // An instance whose Node has registered again keeps its tags.
         let is_back =
@@ -170,7 +171,7 @@ impl Controller {
         let answers =
             self.tagger.remove(&NodeView::nodes(&views), &self.options.tags, Mode::Apply).await;
         for (view, answer) in answered(views, answers) {
-            let task = Task::Untag(view.uid.clone());
+            let task = TagOp::Untag(view.uid.clone());
             if let Err(error) = answer {
                 self.context.metrics.count(&metrics::TAGGING_ERRORS, &["untag"]);
                 let _span = node_span(view.name()).entered();
@@ -184,7 +185,7 @@ impl Controller {
         }
     }
 
-    /// Looks for tags that were taken off behind our back.
+    /// Checks for drift: tags that someone else removed.
     async fn check(&mut self) {
         let mut views = self.context.nodes.list();
         views.retain(|view| view.node.provider_id.is_some() && !self.options.is_due(view));
@@ -193,7 +194,7 @@ impl Controller {
                 && !changes.is_empty()
                 && self.context.drifted("tag", Some(view.subject()), &changes)
             {
-                self.queue.add(Task::Tag(view.name().into()));
+                self.queue.add(TagOp::Tag(view.name().into()));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! How a volume is to be used, and how large it is to be.
+//! Parses CSI volume capabilities and capacity ranges.
 
 use cloud_api::{Secrets, Size, Values, Volume};
 use tonic::Status;
@@ -9,7 +9,7 @@ use super::proto::{CapacityRange, Mode, MountVolume, VolumeCapability};
 const GIB: u64 = 1 << 30;
 pub(super) const FILESYSTEMS: [&str; 5] = ["ext4", "ext3", "ext2", "xfs", "btrfs"];
 
-/// A volume capability that has all of its parts.
+/// A validated volume capability.
 #[derive(Clone, Debug)]
 pub(super) struct Access {
     /// `None` for a raw block device.
@@ -36,13 +36,15 @@ impl Access {
         capabilities.iter().map(|capability| Self::new(Some(capability))).collect()
     }
 
-    /// Like [`Access::new`], for a use that a driver of this kind must support.
+    /// Like [`Access::new`], but also fails if this kind of driver does not support the capability.
     pub fn supported(
         capability: Option<&VolumeCapability>,
         block_driver: bool,
     ) -> Result<Self, Status> {
         let access = Self::new(capability)?;
-        access.objection(block_driver).map_or(Ok(access), |why| Err(Status::invalid_argument(why)))
+        access
+            .unsupported_reason(block_driver)
+            .map_or(Ok(access), |why| Err(Status::invalid_argument(why)))
     }
 
     pub fn spans_nodes(&self) -> bool {
@@ -56,9 +58,12 @@ impl Access {
     pub fn options(&self) -> Vec<String> {
         let flags = self.mount.iter().flat_map(|mount| &mount.mount_flags);
         // Commas inside quotes, as in an SELinux context, belong to their option.
-        let split = |flag: &String| match flag.contains('"') {
-            true => vec![flag.clone()],
-            false => flag.split(',').map(|option| option.trim().to_owned()).collect(),
+        let split = |flag: &String| {
+            if flag.contains('"') {
+                vec![flag.clone()]
+            } else {
+                flag.split(',').map(|option| option.trim().to_owned()).collect()
+            }
         };
         flags.flat_map(split).filter(|option| !option.is_empty()).collect()
     }
@@ -67,7 +72,7 @@ impl Access {
         self.mount.as_ref().map(|mount| mount.fs_type.clone()).filter(|name| !name.is_empty())
     }
 
-    /// The volume, with what this use says about its mount.
+    /// The volume, with the mount settings of this capability.
     pub fn volume(&self, id: &str, context: Values, secrets: Values) -> Result<Volume, Status> {
         let group = self.mount.as_ref().map(|mount| &mount.volume_mount_group);
         let group = group.filter(|text| !text.is_empty()).map(|text| {
@@ -88,8 +93,8 @@ impl Access {
             || self.options().iter().any(|option| option == "ro")
     }
 
-    /// Why no volume of a driver of this kind can be used so, if none can.
-    pub fn objection(&self, block_driver: bool) -> Option<String> {
+    /// Why this kind of driver does not support the capability, if it does not.
+    pub fn unsupported_reason(&self, block_driver: bool) -> Option<String> {
         match &self.mount {
             None if !block_driver => Some("a share cannot be a raw block device".into()),
             Some(_) if block_driver && self.spans_nodes() => Some(
@@ -107,19 +112,22 @@ impl Access {
     }
 }
 
-/// The whole GiB within a range of bytes.
+/// Converts a capacity range in bytes to whole GiB.
 pub(super) fn size(range: Option<CapacityRange>) -> Result<Size, Status> {
     let CapacityRange { required_bytes, limit_bytes } = range.unwrap_or_default();
     let bytes = |bytes: i64| {
-        u64::try_from(bytes).map_err(|_| Status::invalid_argument("a size is negative"))
+        u64::try_from(bytes)
+            .map_err(|_| Status::invalid_argument("capacity_range must not be negative"))
     };
-    let (required, limit) = (bytes(required_bytes)?, bytes(limit_bytes)?);
+    let required = bytes(required_bytes)?;
+    let limit = bytes(limit_bytes)?;
     let mut size = Size::default();
     size.least = (required > 0).then(|| required.div_ceil(GIB));
     size.most = (limit > 0).then_some(limit / GIB);
-    match size.admits(size.least.unwrap_or(1)) {
-        true => Ok(size),
-        false => Err(Status::out_of_range("volumes come in whole GiB, and the range holds none")),
+    if size.admits(size.least.unwrap_or(1)) {
+        Ok(size)
+    } else {
+        Err(Status::out_of_range("volume sizes are whole GiB, and capacity_range includes none"))
     }
 }
 

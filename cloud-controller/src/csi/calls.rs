@@ -1,4 +1,4 @@
-//! How every CSI call runs: one at a time for each volume, to its end, with its error as a code.
+//! Runs CSI calls: one at a time for each volume, to completion, with errors as gRPC codes.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use tracing::Instrument;
 
 use super::proto::{Capabilities, Capability, Kind};
 
-/// How long work under way may take after SIGTERM: less than a Pod's default grace period.
+/// How long running calls may take after SIGTERM: less than a Pod's default grace period.
 const GRACE: Duration = Duration::from_secs(25);
 
 pub(super) type Answer<T> = Result<Response<T>, Status>;
@@ -26,10 +26,10 @@ pub(super) struct Calls {
     measured: Option<[Metric; 2]>,
 }
 
-/// Frees a key, also when its work panics.
-struct Claim(Calls, String);
+/// Releases a key when dropped, also if its call panics.
+struct KeyGuard(Calls, String);
 
-impl Drop for Claim {
+impl Drop for KeyGuard {
     fn drop(&mut self) {
         self.0.busy.lock().remove(&self.1);
     }
@@ -40,8 +40,8 @@ impl Calls {
         Self { busy: Arc::default(), tasks: TaskTracker::new(), metrics, measured }
     }
 
-    /// Runs `work` unless other work on `key` is running. It goes on when the caller hangs up, as
-    /// sidecars do after 30 seconds: half a format is worse than a late one.
+    /// Runs `work` unless other work on `key` is running. It continues if the caller disconnects,
+    /// as sidecars do after 30 seconds: an interrupted format is worse than a late one.
     pub async fn run<T: Send + 'static>(
         &self,
         operation: &'static str,
@@ -52,7 +52,7 @@ impl Calls {
             return Err(Status::aborted(format!("another call is still working on {key}")));
         }
         let span = tracing::error_span!("csi", volume = %key.trim_start_matches("volume "));
-        let claim = Claim(self.clone(), key);
+        let claim = KeyGuard(self.clone(), key);
         let call = async move {
             let began = Instant::now();
             let result = work.await;
@@ -74,7 +74,7 @@ impl Calls {
         result.map(Response::new).map_err(status)
     }
 
-    /// Waits for the work under way, within reason.
+    /// Waits for the running calls, for at most [`GRACE`].
     pub async fn finish(&self) {
         self.tasks.close();
         if tokio::time::timeout(GRACE, self.tasks.wait()).await.is_err() {
@@ -92,8 +92,8 @@ pub(super) fn status(error: Error) -> Status {
         ErrorKind::OutOfRange => Code::OutOfRange,
         ErrorKind::Exhausted => Code::ResourceExhausted,
         ErrorKind::Denied => Code::PermissionDenied,
-        // The sidecars take this to mean that the work may still be under way, and so come back
-        // to a volume even if its claim is deleted meanwhile.
+        // The sidecars take this to mean that the work may still be running, and so retry the
+        // volume even if its PVC is deleted meanwhile.
         _ => Code::Unavailable,
     };
     Status::new(code, error.to_string())

@@ -1,4 +1,4 @@
-//! What a storage driver does with the cluster, when it has one.
+//! A storage driver's Kubernetes API calls, when it runs in a cluster.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -57,7 +57,7 @@ impl ClusterLink {
         view.ok().flatten().map(|view| Node::clone(&view.node))
     }
 
-    /// The driver's VolumeAttachments by node id, as they concern `volume`.
+    /// The driver's VolumeAttachments by node id, split into that of `volume` and the others.
     pub async fn records(&self, volume: &str) -> Result<BTreeMap<String, Records>> {
         let start = async || {
             tokio::join!(
@@ -66,8 +66,12 @@ impl ClusterLink {
             )
         };
         let caches = tokio::time::timeout(CACHE_DEADLINE, self.caches.get_or_init(start)).await;
-        let (attachments, nodes) = caches
-            .map_err(|_| Error::transient("VolumeAttachments and CSINodes cannot be listed"))?;
+        let (attachments, nodes) = caches.map_err(|_| {
+            Error::transient(
+                "VolumeAttachments and CSINodes cannot be listed; let the driver list and watch \
+                 them",
+            )
+        })?;
         let id_of = |node: &DriversView| node.ids.get(&self.driver).cloned();
         let mut records: BTreeMap<_, _> =
             nodes.list().iter().filter_map(|n| Some((id_of(n)?, Records::default()))).collect();
@@ -76,7 +80,7 @@ impl ClusterLink {
         {
             let id = nodes.get(&attachment.node).and_then(|node| id_of(&node));
             let records = records.entry(id.unwrap_or_else(|| attachment.node.clone())).or_default();
-            // This is how Kubernetes names them.
+            // Kubernetes names a VolumeAttachment by this hash.
             let hash = Sha256::digest(format!("{volume}{}{}", self.driver, attachment.node));
             if attachment.name == format!("csi-{}", hex::encode(hash)) {
                 records.holds_this_disk = true;
@@ -87,7 +91,7 @@ impl ClusterLink {
         Ok(records)
     }
 
-    /// Creates a Secret. One that exists is somebody's to keep, unless this one `replaces` it.
+    /// Creates a Secret. An existing one is left alone unless `replaces` is set.
     pub async fn store(&self, name: &SecretName, secrets: &Secrets, replaces: bool) -> Result<()> {
         let metadata = ObjectMeta { name: Some(name.name.clone()), ..ObjectMeta::default() };
         let secret =
@@ -106,7 +110,8 @@ impl ClusterLink {
             Ok::<_, Error>(())
         };
         match if replaces { replace.await } else { Ok(()) } {
-            // Go's roles do not allow it. A node that has credentials then asks the cloud.
+            // The Go driver's RBAC forbids the update. A node with credentials then gets the key
+            // from the cloud.
             Err(error) if error.kind() == ErrorKind::Denied => {
                 tracing::warn!("the key in the Secret {} may be outdated: {error}", name.name);
                 Ok(())
@@ -125,21 +130,21 @@ impl ClusterLink {
         ))
     }
 
-    /// Lifts the taint that keeps Pods off a Node until the kubelet has registered the driver, and
-    /// with it the Node's limit of volumes.
-    pub async fn announce_readiness(&self) {
+    /// Removes the agent-not-ready taint once the kubelet has registered the driver, and with it
+    /// the Node's volume limit.
+    pub async fn remove_not_ready_taint(&self) {
         let mut failures = Failures::default();
         loop {
-            match self.try_announce().await {
+            match self.try_remove_taint().await {
                 Ok(true) => return,
                 Ok(false) => {}
-                Err(error) => _ = failures.note((), "lifting the agent-not-ready taint", &error),
+                Err(error) => _ = failures.note((), "removing the agent-not-ready taint", &error),
             }
             tokio::time::sleep(POLL).await;
         }
     }
 
-    async fn try_announce(&self) -> Result<bool> {
+    async fn try_remove_taint(&self) -> Result<bool> {
         let taint = format!("{}/agent-not-ready", self.driver);
         let Some(view) = self.own_view().await?.filter(|view| view.has_taint(&taint)) else {
             return Ok(true);
@@ -163,11 +168,10 @@ impl ClusterLink {
     /// Waits while this Node is being drained and still has volumes of the driver. Without the
     /// driver they could not be unmounted, and their Pods would wait minutes for a forced detach.
     pub async fn await_detachment(&self) -> anyhow::Result<()> {
-        if self
-            .own_view()
-            .await?
-            .is_some_and(|view| !DRAINING.iter().any(|taint| view.has_taint(taint)))
-        {
+        // The taint of a cordon comes a moment after the cordon itself.
+        let is_draining =
+            |view: NodeView| view.is_cordoned || DRAINING.iter().any(|taint| view.has_taint(taint));
+        if !self.own_view().await?.is_none_or(is_draining) {
             return Ok(());
         }
         let attachments = Cache::<AttachmentView>::start(self.client.clone(), None).await;

@@ -1,4 +1,4 @@
-//! CSI's controller service: checks each request, and passes it on to [`Disks`].
+//! CSI's controller service: validates each request, and passes it on to [`Disks`].
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use tonic::{Request, Response, Status};
 use super::access::{Access, bytes, size};
 use super::calls::{Answer, Calls, capabilities, require, status};
 use super::cluster::ClusterLink;
-use super::offer::Offer;
+use super::plugin::PluginSpec;
 use super::proto::content_source::Type;
 use super::proto::{self, ControllerRpc as Rpc, Empty, controller_server};
 use super::replies::{self, Page};
 
 pub(super) struct Service {
     pub disks: Arc<dyn Disks>,
-    pub offer: Offer,
+    pub plugin: PluginSpec,
     pub cluster: Option<Arc<ClusterLink>>,
     pub calls: Calls,
 }
@@ -23,10 +23,10 @@ pub(super) struct Service {
 impl Service {
     /// The driver for one call, with the Secret that came with it.
     fn disks(&self, rpc: Rpc, secrets: Values) -> Result<Arc<dyn Disks>, Status> {
-        if !self.offer.controller.contains(&rpc) {
+        if !self.plugin.controller.contains(&rpc) {
             return Err(Status::unimplemented(format!(
                 "{} does not offer {rpc:?}",
-                self.offer.name
+                self.plugin.name
             )));
         }
         let mut own = None;
@@ -40,7 +40,7 @@ impl Service {
 #[tonic::async_trait]
 impl controller_server::Controller for Service {
     async fn controller_get_capabilities(&self, _: Request<Empty>) -> Answer<proto::Capabilities> {
-        capabilities(self.offer.controller.iter().copied())
+        capabilities(self.plugin.controller.iter().copied())
     }
 
     async fn create_volume(
@@ -50,10 +50,10 @@ impl controller_server::Controller for Service {
         let asked = request.into_inner();
         require(&[("name", &asked.name)])?;
         let accesses = Access::all(&asked.volume_capabilities)?;
-        if let Some(objection) =
-            accesses.iter().find_map(|access| access.objection(self.offer.block))
+        if let Some(unsupported_reason) =
+            accesses.iter().find_map(|access| access.unsupported_reason(self.plugin.block))
         {
-            return Err(Status::invalid_argument(objection));
+            return Err(Status::invalid_argument(unsupported_reason));
         }
         let content_source = asked.volume_content_source;
         let places = asked.accessibility_requirements.unwrap_or_default();
@@ -75,7 +75,7 @@ impl controller_server::Controller for Service {
         let create = async move {
             let disk = disks.create(&request).await?;
             if let (Some(cluster), Some((name, secrets))) = (cluster, &disk.secret) {
-                // The volume exists, and the provisioner would forget it after a final error.
+                // The volume exists, and the provisioner would leak it after a final error.
                 let stored = cluster.store(name, secrets, disk.replaces_secret).await;
                 stored.map_err(|error| cloud_api::Error::transient(error.to_string()))?;
             }
@@ -104,9 +104,9 @@ impl controller_server::Controller for Service {
         let asked = request.into_inner();
         let disks = self.disks(Rpc::PublishUnpublishVolume, Values::new())?;
         require(&[("volume_id", &asked.volume_id), ("node_id", &asked.node_id)])?;
-        Access::supported(asked.volume_capability.as_ref(), self.offer.block)?;
+        Access::supported(asked.volume_capability.as_ref(), self.plugin.block)?;
         let key = format!("volume {} on {}", asked.volume_id, asked.node_id);
-        let cluster = self.cluster.clone().filter(|_| self.offer.reads_records);
+        let cluster = self.cluster.clone().filter(|_| self.plugin.reads_records);
         let mut attachment = Attachment::new(asked.volume_id, asked.node_id);
         attachment.context = asked.volume_context;
         let attach = async move {
@@ -140,16 +140,17 @@ impl controller_server::Controller for Service {
         require(&[("volume_id", &volume_id)])?;
         let accesses = Access::all(&volume_capabilities)?;
         let disk = self.disks(Rpc::GetVolume, secrets)?.find(&volume_id).await.map_err(status)?;
-        let objection = accesses.iter().find_map(|access| {
+        let unsupported_reason = accesses.iter().find_map(|access| {
             let unshareable = access.spans_nodes() && !disk.shareable;
             access
-                .objection(self.offer.block)
+                .unsupported_reason(self.plugin.block)
                 .or(unshareable.then(|| "this volume is for one node at a time".into()))
         });
-        let confirmed = objection.is_none().then_some(proto::Confirmed { volume_capabilities });
+        let confirmed =
+            unsupported_reason.is_none().then_some(proto::Confirmed { volume_capabilities });
         Ok(Response::new(proto::ValidateResponse {
             confirmed,
-            message: objection.unwrap_or_default(),
+            message: unsupported_reason.unwrap_or_default(),
         }))
     }
 
@@ -162,9 +163,9 @@ impl controller_server::Controller for Service {
         require(&[("volume_id", &asked.volume_id)])?;
         let size = size(asked.capacity_range)?;
         size.least.ok_or_else(|| Status::invalid_argument("capacity_range is required"))?;
-        // A raw device too: its node may have to rescan it.
-        let (key, node_expansion_required) =
-            (format!("the size of volume {}", asked.volume_id), self.offer.block);
+        // Also for a raw block volume: its node may have to rescan the device.
+        let key = format!("the size of volume {}", asked.volume_id);
+        let node_expansion_required = self.plugin.block;
         let grow = async move {
             let capacity_bytes = bytes(disks.grow(&asked.volume_id, size).await?);
             Ok(proto::GrowResponse { capacity_bytes, node_expansion_required })
@@ -235,7 +236,8 @@ impl controller_server::Controller for Service {
         &self,
         request: Request<proto::ListVolumesRequest>,
     ) -> Answer<proto::ListVolumesResponse> {
-        let (asked, disks) = (request.into_inner(), self.disks(Rpc::ListVolumes, Values::new())?);
+        let asked = request.into_inner();
+        let disks = self.disks(Rpc::ListVolumes, Values::new())?;
         let page = Page::new(&asked.starting_token, asked.max_entries)?;
         let mut volumes = disks.volumes().await.map_err(status)?;
         let next_token = page.cut(&mut volumes, |volume| &volume.id);

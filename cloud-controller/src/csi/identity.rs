@@ -3,20 +3,21 @@
 use tonic::{Request, Response};
 
 use super::calls::Answer;
-use super::offer::Offer;
+use super::plugin::PluginSpec;
 use super::proto::plugin_capability::Type;
 use super::proto::{self, Empty, Expansion, Kind, PluginService, identity_server};
 
-pub(super) struct Service(pub Offer);
+pub(super) struct Service(pub PluginSpec);
 
 #[tonic::async_trait]
 impl identity_server::Identity for Service {
     async fn get_plugin_info(&self, _: Request<Empty>) -> Answer<proto::PluginInfo> {
-        let (name, vendor_version) = (self.0.name.clone(), env!("CARGO_PKG_VERSION").into());
+        let name = self.0.name.clone();
+        let vendor_version = env!("CARGO_PKG_VERSION").into();
         Ok(Response::new(proto::PluginInfo { name, vendor_version }))
     }
 
-    /// The answer is about the driver as a whole, whichever half this process serves.
+    /// The capabilities are those of the whole driver, whichever `--mode` this process runs in.
     async fn get_plugin_capabilities(
         &self,
         _: Request<Empty>,

@@ -1,4 +1,4 @@
-//! The Container Storage Interface, served once for any provider's storage driver.
+//! The CSI gRPC server, shared by the storage drivers of all providers.
 
 mod access;
 mod calls;
@@ -6,7 +6,7 @@ mod cluster;
 mod controller;
 mod identity;
 mod node;
-mod offer;
+mod plugin;
 mod port;
 mod registration;
 mod replies;
@@ -29,7 +29,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::calls::Calls;
 use self::cluster::ClusterLink;
-use self::offer::Offer;
+use self::plugin::PluginSpec;
 use self::proto::controller_server::ControllerServer;
 use self::proto::identity_server::IdentityServer;
 use self::proto::node_server::NodeServer;
@@ -53,7 +53,8 @@ pub(crate) async fn run(
     let own = info.metrics.iter().chain(info.call_metrics.iter().flatten());
     let metrics = Arc::new(Registry::of(own.chain(&[REQUESTS, REQUEST_TIME]))?);
     let calls = Calls::new(metrics.clone(), info.call_metrics);
-    let server = Server { flags, offer: Offer::new(&info, flags), driver, metrics, calls: &calls };
+    let server =
+        Server { flags, plugin: PluginSpec::new(&info, flags), driver, metrics, calls: &calls };
     let result = shutdown.run_until_cancelled(server.serve()).await;
     calls.finish().await;
     result.unwrap_or(Ok(()))
@@ -70,23 +71,25 @@ fn choose(factory: &dyn ProviderFactory, kind: &str) -> Result<Arc<dyn StorageDr
 struct Server<'a> {
     flags: &'a CsiFlags,
     driver: Arc<dyn StorageDriver>,
-    offer: Offer,
+    plugin: PluginSpec,
     metrics: Arc<Registry>,
     calls: &'a Calls,
 }
 
 impl Server<'_> {
     async fn serve(&self) -> Result<()> {
-        let (flags, name) = (self.flags, &self.offer.name);
+        let flags = self.flags;
+        let name = &self.plugin.name;
         let socket =
             flags.endpoint.strip_prefix("unix://").or(flags.endpoint.strip_prefix("unix:"));
         let socket = socket
             .with_context(|| format!("--endpoint: {:?} is not unix:///PATH", flags.endpoint))?;
         let options = self.options()?;
-        // A driver works without a cluster, so it never falls back on somebody's own kubeconfig.
+        // A driver works without a cluster, so it never falls back to the user's own kubeconfig.
         let mut cluster = None;
         if given(&flags.kube.kubeconfig).is_some() || kube::Config::incluster().is_ok() {
-            let (client, node) = (self.connect().await?.client(), options.node.name.clone());
+            let client = self.connect().await?.client();
+            let node = options.node.name.clone();
             cluster = Some(Arc::new(ClusterLink::new(client, name.clone(), node)));
         }
         if flags.mode == CsiMode::PreStop {
@@ -102,7 +105,7 @@ impl Server<'_> {
             listen(Path::new(socket)).with_context(|| format!("cannot listen on {socket}"))?;
         tracing::info!("serving {name} on {socket}");
         let csi = tonic::transport::Server::builder()
-            .add_service(IdentityServer::new(identity::Service(self.offer.clone())))
+            .add_service(IdentityServer::new(identity::Service(self.plugin.clone())))
             .add_optional_service(controller.map(ControllerServer::new))
             .add_optional_service(node.map(NodeServer::new))
             .serve_with_incoming(UnixListenerStream::new(listener));
@@ -121,7 +124,8 @@ impl Server<'_> {
     }
 
     fn options(&self) -> Result<DriverOptions> {
-        let (flags, mut options) = (self.flags, DriverOptions::default());
+        let flags = self.flags;
+        let mut options = DriverOptions::default();
         options.cluster_id = given(&flags.k8s_tag_cluster_id).map(Into::into);
         options.extra_tags = cli::tags("--extra-tags", &flags.extra_tags)?;
         options.node_id = given(&flags.node_id).map(Into::into);
@@ -166,8 +170,9 @@ impl Server<'_> {
         }
         match self.driver.disks(setup, options).await {
             Ok(disks) => {
-                let (offer, calls) = (self.offer.clone(), self.calls.clone());
-                Ok(Some(controller::Service { disks, offer, cluster, calls }))
+                let plugin = self.plugin.clone();
+                let calls = self.calls.clone();
+                Ok(Some(controller::Service { disks, plugin, cluster, calls }))
             }
             Err(error) if self.flags.go.controller_is_optional => {
                 tracing::info!("serving the node's calls only: {error}");
@@ -186,18 +191,19 @@ impl Server<'_> {
         if self.flags.mode == CsiMode::Controller {
             return Ok(None);
         }
-        // Only a disk has a place, and the roles of a file driver may not read Nodes.
-        let reader = cluster.as_ref().filter(|_| self.offer.block);
+        // Only disks have a topology, and a file driver's RBAC may forbid reading Nodes.
+        let reader = cluster.as_ref().filter(|_| self.plugin.block);
         if let Some(cluster) = reader {
             options.node = cluster.own_node().await.unwrap_or(options.node);
         }
         let host = self.driver.host(setup, &options).await?;
         if reader.is_some() && options.node.provider_id.is_none() {
-            // The Node is read once, so only a restart helps a host that has to wait for it.
+            // The Node is read only once. If the host needs its providerID, fail now and restart.
             host.describe().await?;
         }
-        let (offer, calls) = (self.offer.clone(), self.calls.clone());
-        Ok(Some(node::Service::new(host, offer, self.flags, cluster, calls)))
+        let plugin = self.plugin.clone();
+        let calls = self.calls.clone();
+        Ok(Some(node::Service::new(host, plugin, self.flags, cluster, calls)))
     }
 }
 

@@ -17,7 +17,7 @@ pub(super) async fn open(address: &str) -> Result<TcpListener> {
     let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.into() };
     let open = async {
         let mut found: Vec<_> = tokio::net::lookup_host(full).await?.collect();
-        // `localhost` has an address of each family, and probes ask for that of IPv4.
+        // `localhost` has an address of each family, and probes use IPv4.
         found.sort();
         anyhow::Ok(connections::listen(*found.first().context("it has no address")?, false)?)
     };

@@ -1,8 +1,8 @@
 //! Registers the node plugin with the kubelet, as the node-driver-registrar sidecar would.
 //!
-//! The kubelet sends the socket's path as `:authority`, which our HTTP/2 library refuses. So the
-//! headers of each request are replaced unread. That loses the method's name, but the body tells
-//! the two calls apart, and the kubelet skips the fields of a reply that it does not expect.
+//! The kubelet sends the socket's path as `:authority`, which our HTTP/2 library rejects. So the
+//! headers of each request are replaced without being parsed. That loses the method name, but the
+//! body tells the two calls apart, and the kubelet ignores unexpected fields in a reply.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -103,7 +103,7 @@ async fn replace_headers(
     mut from: impl AsyncRead + Unpin,
     mut to: impl AsyncWrite + Unpin,
 ) -> io::Result<()> {
-    // In HPACK, a literal field is a zero and then two texts, each after its length.
+    // In HPACK, a literal field is a zero byte and then two length-prefixed strings.
     let mut block = Vec::new();
     for (name, value) in FIXED_HEADERS {
         block.push(0);

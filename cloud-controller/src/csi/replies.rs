@@ -1,4 +1,4 @@
-//! Volumes and snapshots as CSI's replies show them, and pages of them.
+//! Converts volumes and snapshots to CSI replies, and paginates them.
 
 use cloud_api::{Disk, Snapshot};
 use tonic::Status;
@@ -56,13 +56,15 @@ pub(super) struct Page {
 impl Page {
     pub fn new(token: &str, max_entries: i32) -> Result<Self, Status> {
         let after = token.strip_prefix(TOKEN_PREFIX).or(token.is_empty().then_some(""));
-        let after = after.ok_or_else(|| Status::aborted("this token is not ours"))?.into();
+        let after = after
+            .ok_or_else(|| Status::aborted("starting_token is not valid; list again without one"))?
+            .into();
         let size = usize::try_from(max_entries);
         let size = size.map_err(|_| Status::invalid_argument("max_entries is negative"))?;
         Ok(Self { after, size })
     }
 
-    /// Leaves only the page's items, and gives the token of the next.
+    /// Keeps only this page's items, and returns the next page's token.
     pub fn cut<T>(&self, items: &mut Vec<T>, id: fn(&T) -> &String) -> String {
         items.retain(|item| *id(item) > self.after);
         items.sort_by(|a, b| id(a).cmp(id(b)));

@@ -51,17 +51,18 @@ impl Account {
         Ok(header)
     }
 
-    /// Drops a token that was refused, as it is when its account has been deleted.
+    /// Drops a token that was rejected, as happens when its account has been deleted.
     pub async fn forget_token(&self) {
         *self.token.lock().await = None;
     }
 
-    /// Asks for a token first and makes the account only if that fails, since some roles may not
-    /// read accounts.
+    /// Requests a token first and creates the account only if that fails, since some roles may not
+    /// read service accounts.
     async fn request(&self) -> kube::Result<TokenRequest> {
         let spec =
             TokenRequestSpec { expiration_seconds: Some(LIFETIME_SECONDS), ..Default::default() };
-        let (request, post) = (TokenRequest { spec, ..Default::default() }, PostParams::default());
+        let request = TokenRequest { spec, ..Default::default() };
+        let post = PostParams::default();
         match self.api.create_token_request(self.name, &post, &request).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => {}
             answer => return answer,

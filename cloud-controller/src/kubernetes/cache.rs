@@ -1,4 +1,4 @@
-//! A watched collection in memory, which tells its subscribers what changed.
+//! An in-memory cache of watched objects, like an informer, which notifies its subscribers.
 
 use std::collections::{BTreeMap, HashSet};
 use std::pin::pin;
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cloud_api::Error;
 use cloud_controller_core::Delta;
 use futures::StreamExt;
+use kube::api::ListParams;
 use kube::runtime::watcher::{self, Event};
 use kube::runtime::{WatchStreamExt, watcher as watch};
 use kube::{Api, Client, Resource, ResourceExt};
@@ -38,23 +39,27 @@ impl<V: View> Cache<V> {
     /// Starts the watch and waits for its first complete list, so that no cache is ever seen
     /// unsynced. `fields` is a field selector.
     pub async fn start(client: Client, fields: Option<String>) -> Self {
-        Self::start_with(client, watcher::Config { field_selector: fields, ..Default::default() })
-            .await
-    }
-
-    /// Like [`Cache::start`], with the selectors of `config`.
-    pub async fn start_with(client: Client, config: watcher::Config) -> Self {
+        let config = watcher::Config { field_selector: fields, ..Default::default() };
         Self::start_reading(client, config, V::of).await
     }
 
-    /// Like [`Cache::start_with`], with `read` in place of [`View::of`].
+    /// Like [`Cache::start`], with the selectors of `config`. It lists one object first, and fails
+    /// if that fails, as when RBAC forbids it: the watch itself would retry for ever.
+    pub async fn try_start(client: Client, config: watcher::Config) -> Result<Self, Error> {
+        let api = Api::<Slim<V>>::all(client.clone());
+        api.list(&ListParams::default().limit(1)).await.map_err(explain)?;
+        Ok(Self::start_reading(client, config, V::of).await)
+    }
+
+    /// Like [`Cache::start`], with the selectors of `config`, and `read` in place of [`View::of`].
     pub async fn start_reading(
         client: Client,
         config: watcher::Config,
         read: impl Fn(Slim<V>) -> Option<V> + Send + 'static,
     ) -> Self {
         let shared = Shared { views: BTreeMap::new(), subscribers: Vec::new() };
-        let (shared, synced) = (Arc::new(Mutex::new(shared)), CancellationToken::new());
+        let shared = Arc::new(Mutex::new(shared));
+        let synced = CancellationToken::new();
         let config = config.page_size(PAGE).timeout(WATCH_SECONDS);
         let follow = follow(Api::all(client), config, read, shared.clone(), synced.clone());
         let watch = AbortOnDropHandle::new(tokio::spawn(follow));
@@ -62,7 +67,7 @@ impl<V: View> Cache<V> {
         Self { shared, _watch: watch }
     }
 
-    /// The object of this name, if it has no namespace.
+    /// The cluster-scoped object with this name.
     pub fn get(&self, name: &str) -> Option<Arc<V>> {
         self.shared.lock().views.get(name).cloned()
     }
@@ -94,7 +99,7 @@ impl<V: View> Cache<V> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let mut shared = self.shared.lock();
         for view in shared.views.values() {
-            // The receiver is still in our hands.
+            // This cannot fail: we still hold the receiver.
             let _ = sender.send(Delta { old: None, new: Some(view.clone()) });
         }
         shared.subscribers.push(sender);
@@ -112,7 +117,7 @@ impl<V: View> Shared<V> {
             Some(new) => self.views.insert(key, new.clone()),
             None => self.views.remove(&key),
         };
-        // A new list can show an object replaced by another of its name.
+        // After a relist, an object may have been replaced by another with the same name.
         if let Some(replaced) =
             old.take_if(|old| new.as_ref().is_some_and(|n| n.uid() != old.uid()))
         {

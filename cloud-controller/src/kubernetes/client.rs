@@ -8,19 +8,20 @@ use cloud_api::{Error, ErrorKind, Fence, Metrics};
 use http::header::{AUTHORIZATION, USER_AGENT};
 use http::{HeaderValue, Method, Request, Response};
 use kube::client::Body;
-use kube::config::{AuthInfo, KubeConfigOptions, Kubeconfig};
+use kube::config::AuthInfo;
 use kube::{Client, Config};
 use tower::BoxError;
 
 use super::account::Account;
+use super::kubeconfig;
 use crate::cli::{KubeFlags, given};
 use crate::metrics::{self, Registry};
 use crate::rate_limit::RateLimit;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 /// A connection that has been silent for this long is closed, whether it carries a watch or a
-/// request or is idle in the pool. A dead NAT or load balancer says nothing of itself.
-const LONGEST_SILENCE: Duration = Duration::from_secs(12);
+/// request or is idle in the pool. A NAT or load balancer can drop one silently.
+const READ_TIMEOUT: Duration = Duration::from_secs(12);
 /// The API server ends each watch after this long, so that a quiet one is not taken for dead.
 pub(super) const WATCH_SECONDS: u32 = 10;
 /// Also the name under which the API server records our fields.
@@ -31,24 +32,31 @@ const AGENT: &str = concat!("cloud-controller/", env!("CARGO_PKG_VERSION"));
 pub(crate) struct Connector {
     config: Config,
     transport: Client,
-    rate: (f64, u32),
+    qps: f64,
+    burst: u32,
     metrics: Arc<Registry>,
     fence: Fence,
     account: Option<Arc<Account>>,
 }
 
 impl Connector {
-    /// Connects as `--kubeconfig` says, else as the Pod, else as kubectl would.
+    /// The connector of a controller, which prefers its Pod's service account to kubectl's files.
     pub async fn new(flags: &KubeFlags, metrics: Arc<Registry>) -> Result<Self> {
-        let mut config = match given(&flags.kubeconfig) {
-            Some(path) => from_file(path).await?,
-            None => match Config::incluster() {
-                Ok(config) => config,
-                Err(_) => Config::from_kubeconfig(&KubeConfigOptions::default())
-                    .await
-                    .context("this is not a Pod, and --kubeconfig was not given")?,
-            },
-        };
+        let config = kubeconfig::for_controller(given(&flags.kubeconfig)).await?;
+        Self::with_config(config, flags, metrics)
+    }
+
+    /// The connector of a command that a person runs, which finds the cluster as kubectl does.
+    pub async fn for_tool(
+        flags: &KubeFlags,
+        context: Option<&str>,
+        metrics: Arc<Registry>,
+    ) -> Result<Self> {
+        let config = kubeconfig::for_tool(given(&flags.kubeconfig), context).await?;
+        Self::with_config(config, flags, metrics)
+    }
+
+    fn with_config(mut config: Config, flags: &KubeFlags, metrics: Arc<Registry>) -> Result<Self> {
         if let Some(master) = given(&flags.master) {
             let url =
                 if master.contains("://") { master.into() } else { format!("https://{master}") };
@@ -57,15 +65,20 @@ impl Connector {
         // As in Go, 0 stands for the client library's own default.
         let qps = if flags.kube_api_qps == 0.0 { 5.0 } else { flags.kube_api_qps };
         let burst = if flags.kube_api_burst == 0 { 10 } else { flags.kube_api_burst };
-        let (transport, rate) = (transport(&config)?, (qps, burst));
-        Ok(Self { config, transport, rate, metrics, fence: Fence::default(), account: None })
+        let transport = transport(&config)?;
+        Ok(Self { config, transport, qps, burst, metrics, fence: Fence::default(), account: None })
     }
 
-    /// The connector for the reviews of the HTTPS port: as `kubeconfig` says, else as the Pod,
-    /// else this one.
+    /// The namespace of the kubeconfig's context, or of the Pod.
+    pub fn namespace(&self) -> &str {
+        Some(&*self.config.default_namespace).filter(|name| !name.is_empty()).unwrap_or("default")
+    }
+
+    /// The connector for the HTTPS port's token and access reviews: from `kubeconfig`, else the
+    /// Pod's service account, else this one.
     pub async fn for_reviews(&self, kubeconfig: Option<&str>) -> Result<Self> {
         let config = match kubeconfig {
-            Some(path) => from_file(path).await?,
+            Some(path) => kubeconfig::from_file(path).await?,
             None => match Config::incluster() {
                 // `--master` may be there because the Pod's own address does not work yet.
                 Ok(mut pod) => {
@@ -83,27 +96,28 @@ impl Connector {
         Self { fence, ..self.clone() }
     }
 
-    /// A connector whose clients act as a service account of kube-system, made if it is missing.
+    /// A connector whose clients act as a service account of kube-system, created if missing.
     pub async fn as_account(&self, name: &'static str) -> Result<Self> {
         let account = Account::new(self.client(), name);
         account.authorization().await?;
-        // A client certificate would beat the account's token.
+        // A client certificate would override the account's token.
         let mut config = self.config.clone();
         config.auth_info = AuthInfo::default();
-        let (transport, account) = (transport(&config)?, Some(Arc::new(account)));
-        Ok(Self { transport, config, account, ..self.clone() })
+        let transport = transport(&config)?;
+        Ok(Self { transport, config, account: Some(Arc::new(account)), ..self.clone() })
     }
 
     /// A client with a rate limit of its own.
     pub fn client(&self) -> Client {
-        let shared = Arc::new((self.clone(), RateLimit::new(self.rate.0, self.rate.1)));
+        let shared = Arc::new((self.clone(), RateLimit::new(self.qps, self.burst)));
         let service = tower::service_fn(move |request| {
             let shared = shared.clone();
             async move {
-                if let Some(limit) = &shared.1 {
+                let (connector, limit) = &*shared;
+                if let Some(limit) = limit {
                     limit.take().await;
                 }
-                shared.0.send(request).await
+                connector.send(request).await
             }
         });
         Client::new(service, "default")
@@ -144,27 +158,16 @@ impl Connector {
     }
 }
 
-async fn from_file(path: &str) -> Result<Config> {
-    let load = async {
-        Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &Default::default()).await
-    };
-    load.await.map_err(|error| match error {
-        // The parser's message quotes the file, which holds keys.
-        kube::config::KubeconfigError::Parse(_) => anyhow::anyhow!("{path} is not a kubeconfig"),
-        other => anyhow::anyhow!("cannot use the kubeconfig {path}: {other}"),
-    })
-}
-
 fn transport(config: &Config) -> Result<Client> {
     // kube's own retries can outlast a Lease. Our callers retry with backoff.
     let mut config = config.clone();
     config.default_retry = false;
-    config.read_timeout = Some(LONGEST_SILENCE);
+    config.read_timeout = Some(READ_TIMEOUT);
     config.reset_reader_on_write = true;
     Client::try_from(config).context("cannot make a client of the API server")
 }
 
-/// Words an error of the API server for an operator. Its code is the reason, such as `NotFound`.
+/// Converts an error of the API server into ours. Its code is the reason, such as `NotFound`.
 pub(crate) fn explain(error: kube::Error) -> Error {
     match error {
         kube::Error::Api(status) => {

@@ -1,4 +1,4 @@
-//! The endpoints of our Services. Only the EndpointSlices with their names are watched.
+//! The endpoints of our Services. Only EndpointSlices labelled with their names are watched.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -10,9 +10,8 @@ use cloud_api::{
 };
 use cloud_controller_core::services::Endpoints;
 use futures::future::join_all;
-use kube::api::ListParams;
+use kube::Client;
 use kube::runtime::watcher;
-use kube::{Api, Client};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep};
@@ -20,29 +19,29 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::gates::{Gates, PodView};
 use super::slices::{Entry, SERVICE_LABEL, SliceView};
-use super::slim::Slim;
-use super::{Cache, Delta, ServiceView, explain};
+use super::{Cache, Delta, ServiceView};
 use crate::failures::Failures;
 use crate::queue::wake_at;
 
-/// For how long changes are gathered. A new Service restarts the watch.
-const GATHER: Duration = Duration::from_millis(200);
-const AFTER_AN_ERROR: Duration = Duration::from_secs(5);
-/// The roles of Go's manifests for AWS do not allow this watch.
-const AFTER_A_REFUSAL: Duration = Duration::from_secs(300);
+/// How long changes are debounced, since each new Service restarts the watch.
+const DEBOUNCE: Duration = Duration::from_millis(200);
+const RETRY_AFTER_ERROR: Duration = Duration::from_secs(5);
+/// The retry delay after a 403. The RBAC in Go's AWS manifests forbids this watch.
+const RETRY_AFTER_FORBIDDEN: Duration = Duration::from_secs(300);
 
-type Known = Arc<Mutex<HashMap<Uid, Arc<Endpoints>>>>;
+type EndpointsByService = Arc<Mutex<HashMap<Uid, Arc<Endpoints>>>>;
 
 /// The watch ends when this is dropped.
 pub(crate) struct EndpointCache {
-    known: Known,
+    known: EndpointsByService,
     /// `None` if the cloud has no readiness gates.
     pub gates: Option<Arc<Gates>>,
     _watch: AbortOnDropHandle<()>,
 }
 
 impl EndpointCache {
-    /// Waits for the first list, or for its failure. Also gives each Service whose endpoints change.
+    /// Waits for the first list, or for its failure. Also returns a channel of the Services whose
+    /// endpoints change.
     pub async fn start(
         client: Client,
         services: Arc<Cache<ServiceView>>,
@@ -50,11 +49,11 @@ impl EndpointCache {
     ) -> (Self, UnboundedReceiver<Uid>) {
         let (changed, changes) = mpsc::unbounded_channel();
         let (_, service_changes) = services.list_and_subscribe();
-        let known = Known::default();
+        let known = EndpointsByService::default();
         let (pod_changed, pod_changes) = mpsc::unbounded_channel();
         let prefix = balancers.as_ref().and_then(|it| it.other_controller()?.readiness_gate_prefix);
         let gates = prefix.map(|prefix| Arc::new(Gates::new(client.clone(), prefix, pod_changed)));
-        let mut follower = Follower {
+        let mut endpoint_watcher = EndpointWatcher {
             client,
             services,
             balancers,
@@ -66,13 +65,14 @@ impl EndpointCache {
             pods_retry_at: None,
             failures: Failures::default(),
         };
-        follower.update().await;
-        let watch =
-            AbortOnDropHandle::new(tokio::spawn(follower.run(service_changes, pod_changes)));
+        endpoint_watcher.update().await;
+        let watch = AbortOnDropHandle::new(tokio::spawn(
+            endpoint_watcher.run(service_changes, pod_changes),
+        ));
         (Self { known, gates, _watch: watch }, changes)
     }
 
-    /// `None` if they have not been read, or may not be.
+    /// The Service's endpoints. `None` if they have not been read, or RBAC forbids it.
     pub fn get(&self, service: &Uid) -> Option<Arc<Endpoints>> {
         self.known.lock().get(service).cloned()
     }
@@ -84,12 +84,12 @@ struct Watch {
     changes: UnboundedReceiver<Delta<SliceView>>,
 }
 
-struct Follower {
+struct EndpointWatcher {
     client: Client,
     services: Arc<Cache<ServiceView>>,
     balancers: Option<Arc<dyn LoadBalancers>>,
     gates: Option<Arc<Gates>>,
-    known: Known,
+    known: EndpointsByService,
     changed: UnboundedSender<Uid>,
     watch: Option<Watch>,
     retry_at: Option<Instant>,
@@ -97,7 +97,7 @@ struct Follower {
     failures: Failures<&'static str>,
 }
 
-impl Follower {
+impl EndpointWatcher {
     async fn run(
         mut self,
         mut services: UnboundedReceiver<Delta<ServiceView>>,
@@ -112,7 +112,7 @@ impl Follower {
                 () = wake_at(self.retry_at) => {}
                 () = wake_at(self.pods_retry_at) => {}
             }
-            sleep(GATHER).await;
+            sleep(DEBOUNCE).await;
             while services.try_recv().is_ok() || pods.try_recv().is_ok() {}
             while self.watch.as_mut().is_some_and(|watch| watch.changes.try_recv().is_ok()) {}
             self.update().await;
@@ -153,7 +153,7 @@ impl Follower {
     /// Logs the failure, and says when to try again.
     fn failed(&mut self, subject: &'static str, error: &Error) -> Instant {
         let is_refused = error.kind() == ErrorKind::Denied;
-        let delay = if is_refused { AFTER_A_REFUSAL } else { AFTER_AN_ERROR };
+        let delay = if is_refused { RETRY_AFTER_FORBIDDEN } else { RETRY_AFTER_ERROR };
         self.failures.note(subject, subject, error);
         Instant::now() + delay
     }
@@ -183,12 +183,8 @@ impl Follower {
     async fn start_watch(&self, names: BTreeSet<String>) -> Result<Watch> {
         let listed: Vec<_> = names.iter().map(String::as_str).collect();
         let selector = format!("{SERVICE_LABEL} in ({})", listed.join(","));
-        // A cache would try for ever.
-        let one = ListParams::default().limit(1);
-        let api = Api::<Slim<SliceView>>::all(self.client.clone());
-        api.list(&one).await.map_err(explain)?;
         let config = watcher::Config::default().labels(&selector);
-        let slices = Cache::start_with(self.client.clone(), config).await;
+        let slices = Cache::try_start(self.client.clone(), config).await?;
         let (_, changes) = slices.list_and_subscribe();
         Ok(Watch { names, slices, changes })
     }
@@ -206,7 +202,7 @@ impl Follower {
                 endpoints.all = Some(self.with_gates(service, entries));
             }
             if old.remove(&service.uid).is_none_or(|old| *old != endpoints) {
-                // The operator's commands do not listen.
+                // The CLI tools drop the receiver.
                 let _ = self.changed.send(service.uid.clone());
             }
             known.insert(service.uid.clone(), Arc::new(endpoints));

@@ -19,7 +19,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::explain;
 use crate::failures::Failures;
 
-/// How many events may wait, and how many are remembered for counting their repeats.
+/// How many events may be queued, and how many are remembered for counting their repeats.
 const CAPACITY: usize = 4096;
 const CONCURRENCY: usize = 4;
 
@@ -33,7 +33,7 @@ pub(crate) struct Subject {
 }
 
 #[derive(Hash)]
-struct Note {
+struct QueuedEvent {
     subject: Subject,
     kind: &'static str,
     reason: &'static str,
@@ -42,10 +42,10 @@ struct Note {
 
 /// Sends events in the background. They are best effort: one that cannot be sent is dropped.
 #[derive(Clone)]
-pub(crate) struct Events(mpsc::Sender<(Note, Timestamp)>);
+pub(crate) struct Events(mpsc::Sender<(QueuedEvent, Timestamp)>);
 
 impl Events {
-    /// The sender works until the last clone is dropped.
+    /// Starts a background task that runs until the last clone is dropped.
     pub fn start(client: Client, source: &'static str) -> Self {
         let (sender, receiver) = mpsc::channel(CAPACITY);
         tokio::spawn(async move {
@@ -64,14 +64,14 @@ impl Events {
     }
 
     pub fn normal(&self, subject: Subject, reason: &'static str, message: impl Display) {
-        self.queue(Note { subject, kind: "Normal", reason, message: abridge(message) });
+        self.queue(QueuedEvent { subject, kind: "Normal", reason, message: abridge(message) });
     }
 
     pub fn warning(&self, subject: Subject, reason: &'static str, message: impl Display) {
-        self.queue(Note { subject, kind: "Warning", reason, message: abridge(message) });
+        self.queue(QueuedEvent { subject, kind: "Warning", reason, message: abridge(message) });
     }
 
-    fn queue(&self, note: Note) {
+    fn queue(&self, note: QueuedEvent) {
         if self.0.try_send((note, Timestamp::now())).is_err() {
             tracing::debug!("an event was dropped: too many are waiting");
         }
@@ -87,9 +87,9 @@ struct Writer {
 }
 
 impl Writer {
-    async fn send(&self, note: Note, at: Timestamp) -> kube::Result<()> {
+    async fn send(&self, note: QueuedEvent, at: Timestamp) -> kube::Result<()> {
         let key = self.hasher.hash_one(&note);
-        let Note { subject, kind, reason, message } = note;
+        let QueuedEvent { subject, kind, reason, message } = note;
         let api: Api<Event> =
             Api::namespaced(self.client.clone(), subject.namespace.as_deref().unwrap_or("default"));
         let earlier = self.sent.lock().get(&key).cloned();
@@ -97,7 +97,7 @@ impl Writer {
             let count = count.saturating_add(1);
             let patch = Patch::Merge(json!({"count": count, "lastTimestamp": Time(at)}));
             match api.patch(&name, &PatchParams::default(), &patch).await {
-                // It has expired.
+                // The earlier event has expired: create a new one.
                 Err(kube::Error::Api(status)) if status.is_not_found() => {}
                 result => return result.map(|_| self.remember(key, name, count)),
             }

@@ -75,7 +75,7 @@ impl View for PodView {
     }
 }
 
-/// The Pods of each Service that has had one that was not ready, with the selector that found them.
+/// For each Service that has had an unready Pod: its selector, and a cache of its Pods.
 type Watches = HashMap<Uid, (Labels, Cache<PodView>)>;
 
 pub(crate) struct Gates {
@@ -94,7 +94,7 @@ impl Gates {
         Self { client, prefix, watches: Mutex::default(), changed }
     }
 
-    /// Ends the watches that are for none of these Services as they are now.
+    /// Stops the watches of Services that are gone or whose selector has changed.
     pub(super) fn retain(&self, services: &[&Service]) {
         self.watches.lock().retain(|uid, (selector, _)| {
             services.iter().any(|service| service.uid == *uid && service.selector == *selector)
@@ -107,12 +107,9 @@ impl Gates {
         if pairs.is_empty() || self.watches.lock().contains_key(&service.uid) {
             return Ok(());
         }
-        // A cache would try for ever.
-        let api = Api::<Slim<PodView>>::all(self.client.clone());
-        api.list(&ListParams::default().limit(1)).await.map_err(explain)?;
         let namespace = format!("metadata.namespace={}", service.namespace);
         let config = watcher::Config::default().labels(&pairs.join(",")).fields(&namespace);
-        let pods = Cache::start_with(self.client.clone(), config).await;
+        let pods = Cache::try_start(self.client.clone(), config).await?;
         pods.notify(self.changed.clone());
         self.watches.lock().insert(service.uid.clone(), (service.selector.clone(), pods));
         Ok(())
@@ -128,7 +125,7 @@ impl Gates {
         self.pods(service).into_iter().filter(is_gated).map(|pod| pod.name.clone()).collect()
     }
 
-    /// Sets those gates of `checks` that are still closed.
+    /// Updates the gates that are still closed from the results in `checks`.
     pub async fn set(&self, service: &Service, checks: &[HealthCheck]) -> Result<()> {
         let verdict = |pod: &PodView, gate: &String| {
             let check = checks.iter().find(|it| it.readiness_gate.as_ref() == Some(gate))?;
@@ -147,9 +144,9 @@ impl Gates {
         if gone.is_empty() {
             return Ok(());
         }
-        // The selector may have changed with the port.
+        // List the whole namespace: the selector may have changed together with the port.
         let listed = match self.api(service).list(&ListParams::default()).await.map_err(explain) {
-            // No gate has ever opened without this right, and a deletion does not wait for it.
+            // Without this permission no gate has ever opened, and it must not block a deletion.
             Err(error) if error.kind() == ErrorKind::Denied => return Ok(()),
             listed => listed?,
         };
@@ -168,7 +165,8 @@ impl Gates {
         pods: &[Arc<PodView>],
         verdict: impl Fn(&PodView, &String) -> Option<Condition>,
     ) -> Result<()> {
-        let (api, options) = (&self.api(service), &PatchParams::default());
+        let api = &self.api(service);
+        let options = &PatchParams::default();
         let mut writes = Vec::new();
         for pod in pods {
             let closed =

@@ -1,6 +1,7 @@
-//! Holds back the Services that the controller which we replace still works on.
+//! Holds back the Services that the controller we replace still manages.
 //!
-//! Its bindings are listed now and then. A watch would fail for ever where their CRD is missing.
+//! Its bindings (TargetGroupBindings, on AWS) are polled. A watch would fail for ever where their
+//! CRD is not installed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use kube::{Api, Client};
 
 use super::{Delta, ServiceView, explain};
 
-/// The time between two listings while a Service may be waiting, and otherwise.
+/// The poll interval while a Service may be held, and otherwise.
 const PERIOD: (Duration, Duration) = (Duration::from_secs(5), Duration::from_secs(60));
 
 /// The namespace and the name of each Service that has a binding.
@@ -29,7 +30,7 @@ struct Holds {
     views: BTreeMap<Uid, Arc<ServiceView>>,
 }
 
-/// The same Services and changes, with their holds.
+/// The same Services and changes, with `hold` filled in.
 pub(crate) async fn with_holds(
     client: Client,
     other: Option<OtherController>,
@@ -46,7 +47,7 @@ pub(crate) async fn with_holds(
         async move {
             let is_clear = last.as_ref().is_ok_and(BTreeSet::is_empty);
             tokio::time::sleep(if is_clear { PERIOD.1 } else { PERIOD.0 }).await;
-            // A listing that fails changes nothing of what an earlier one showed.
+            // If a list call fails, keep the previous result.
             let bound = list(client, bindings).await.or_else(|error| last.map_err(|_| error));
             Some((bound.clone(), bound))
         }
@@ -86,7 +87,9 @@ async fn list(client: Client, bindings: Bindings) -> Bound {
 
 impl Holds {
     fn hold(&self, view: &ServiceView) -> Option<String> {
-        let (service, name, plural) = (&view.service, self.other.name, self.plural);
+        let service = &view.service;
+        let name = self.other.name;
+        let plural = self.plural;
         match &self.bound {
             Ok(bound) => bound.contains(&(service.namespace.clone(), service.name.clone())).then(|| {
                 format!(

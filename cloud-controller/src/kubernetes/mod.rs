@@ -8,6 +8,7 @@ mod endpoints;
 mod events;
 mod gates;
 mod hand_over;
+mod kubeconfig;
 mod namespaces;
 mod node;
 mod service;

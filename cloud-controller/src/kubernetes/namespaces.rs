@@ -1,4 +1,4 @@
-//! The labels of Namespaces, for a provider that places Services by them.
+//! Namespace labels, for a provider that uses them to choose a Service's load balancer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ impl View for NamespaceView {
 pub(crate) struct NamespaceLabels(BTreeMap<String, Labels>);
 
 impl NamespaceLabels {
-    /// Knows none if the provider needs none, or if they cannot be listed.
+    /// Empty if the provider needs no labels, or if Namespaces cannot be listed.
     pub async fn list(client: Client, balancers: Option<&dyn LoadBalancers>) -> Self {
         if !balancers.is_some_and(|balancers| balancers.needs_namespace_labels()) {
             return Self::default();
@@ -58,7 +58,8 @@ impl NamespaceLabels {
             Err(error) => {
                 let error = explain(error);
                 tracing::warn!(
-                    "no Service is placed by its Namespace until they are listed: {error}"
+                    "namespace selectors cannot be applied until Namespaces can be listed: \
+                     {error}"
                 );
                 Self::default()
             }
@@ -91,7 +92,7 @@ pub(crate) async fn with_namespace_labels(
     if !balancers.needs_namespace_labels() {
         return (services, changes);
     }
-    // The watch tries for ever, so the Services wait only for one listing.
+    // The watch retries for ever, so start-up waits only for one list call.
     let labels = NamespaceLabels::list(client.clone(), Some(balancers)).await;
     let namespaces = stream::once(Cache::<NamespaceView>::start(client, None)).flat_map(|cache| {
         UnboundedReceiverStream::new(cache.subscribe()).map(move |delta| {

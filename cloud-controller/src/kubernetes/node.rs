@@ -1,4 +1,4 @@
-//! What we keep of a Node, and how we write to one.
+//! The cached form of a Node, and writes to Nodes.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ use crate::cli::boolean;
 
 pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
-/// The other taints that say that a Node is about to go.
+/// The other taints that mark a Node for removal.
 const LEAVING_TAINTS: [&str; 4] = [
     "karpenter.sh/disrupted",
     "aws-node-termination-handler/spot-itn",
@@ -31,7 +31,7 @@ const EXCLUDE_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balan
 const PROVIDED_IP: &str = "alpha.kubernetes.io/provided-node-ip";
 const CONFLICT_RETRIES: usize = 5;
 
-/// A kubelet's heartbeat changes none of this, and so wakes no controller.
+/// The cached fields of a Node. A kubelet's heartbeat changes none, and so wakes no controller.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct NodeView {
     pub node: Arc<Node>,
@@ -39,7 +39,7 @@ pub(crate) struct NodeView {
     pub created: Timestamp,
     pub taints: Vec<Taint>,
     pub ready: bool,
-    is_cordoned: bool,
+    pub is_cordoned: bool,
     drained: Option<Arc<Condition>>,
     /// The `NetworkUnavailable` condition, if it is `True` or `False`.
     pub network_unavailable: Option<bool>,
@@ -62,7 +62,8 @@ impl View for NodeView {
     fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
         let condition = |kind| condition::find(&status.conditions, kind)?.status;
         let drained = condition::find(&status.conditions, DRAINED).map(Arc::new);
-        let (ready, network_unavailable) = (condition("Ready"), condition("NetworkUnavailable"));
+        let ready = condition("Ready");
+        let network_unavailable = condition("NetworkUnavailable");
         let address =
             |a: NodeAddress| Some(Address::new(AddressKind::from_name(&a.type_)?, a.address));
         let mut taints = spec.taints.unwrap_or_default();
@@ -134,7 +135,7 @@ impl NodeView {
 /// A Node as the API server has just returned it.
 pub(crate) struct Fresh(Slim<NodeView>);
 
-/// Every write names the Node's UID, so that none can hit a replacement of the same name.
+/// Every write includes the Node's UID, so that none can hit a new Node with the same name.
 pub(crate) struct NodeWriter(Api<Slim<NodeView>>);
 
 impl NodeWriter {
@@ -150,13 +151,13 @@ impl NodeWriter {
     /// Applies a JSON merge patch that does not depend on what the Node holds.
     pub async fn patch(&self, view: &NodeView, mut patch: Value) -> Result<()> {
         patch["metadata"]["uid"] = json!(view.uid);
-        let (params, patch) = (PatchParams::default(), Patch::Merge(patch));
+        let params = PatchParams::default();
+        let patch = Patch::Merge(patch);
         self.0.patch(view.name(), &params, &patch).await.map(drop).map_err(explain)
     }
 
-    /// Applies the JSON merge patch that `plan` makes from the newest Node, if it makes one. A
-    /// list of taints can only be replaced whole, so the write fails if the Node has changed, and
-    /// is planned again.
+    /// Applies the JSON merge patch that `plan` builds from the latest Node, if any. Taints can
+    /// only be replaced as a whole list, so the write is conditional, and is retried on a conflict.
     pub async fn edit(
         &self,
         view: &NodeView,
@@ -224,7 +225,7 @@ impl NodeWriter {
         self.0.patch_status(view.name(), &params, &patch).await.map(Fresh).map_err(explain)
     }
 
-    /// Deletes the Node. One that is gone or replaced already is a success.
+    /// Deletes the Node. It succeeds if the Node is already deleted or replaced.
     pub async fn delete(&self, view: &NodeView) -> Result<()> {
         let only_this = Preconditions { uid: Some(view.uid.clone()), resource_version: None };
         match self.0.delete(view.name(), &DeleteParams::default().preconditions(only_this)).await {

@@ -1,4 +1,4 @@
-//! What we keep of a Service, and which Services concern us.
+//! The cached form of a Service, and which Services we manage.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub(super) const FINALIZER: &str = "service.kubernetes.io/load-balancer-cleanup"
 pub(super) const READY: &str = "cloud-controller/LoadBalancerReady";
 pub(super) const HEALTHY: &str = "cloud-controller/BackendsHealthy";
 const PAUSED: &str = "cloud-controller/paused";
-/// Ours to write: the readiness gates that the Service's new Pods get, with commas between them.
+/// An annotation that we write: the comma-separated readiness gates for the Service's new Pods.
 pub(super) const READINESS_GATES: &str = "cloud-controller/readiness-gates";
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -51,14 +51,14 @@ impl View for ServiceView {
     }
 }
 
-/// Watches the Services that concern us. Also gives those that have no address and wait for the
-/// other controller, each time that they are seen.
+/// Watches the Services that we manage. Also returns a channel of those that have no address and
+/// wait for the other controller, each time that they are seen.
 pub(crate) async fn watch_services(
     client: Client,
     other: Option<OtherController>,
 ) -> (Cache<ServiceView>, UnboundedReceiver<Service>) {
     let (sender, waiting) = mpsc::unbounded_channel();
-    // The operator's commands do not listen.
+    // The CLI tools drop the receiver.
     let read = move |object| read(object, other, |service| drop(sender.send(service.clone())));
     (Cache::start_reading(client, Default::default(), read).await, waiting)
 }
@@ -82,7 +82,7 @@ fn read(
     let addresses = status.load_balancer.and_then(|balancer| balancer.ingress);
     service.ingress = addresses.into_iter().flatten().filter_map(ingress).collect();
     copy_spec(spec, &mut service);
-    // Whoever mistypes the value in an emergency still wants us to stop.
+    // Any value but false pauses: someone who mistypes it in an emergency still wants that.
     let pause = service.annotations.get(PAUSED).map_or("", |value| value.trim());
     service.paused = !pause.is_empty() && boolean(pause) != Some(false);
 
@@ -94,8 +94,8 @@ fn read(
     let has = |finalizer: &str| finalizers.iter().any(|name| name == finalizer);
     let has_class = service.class.is_some();
     let is_ours = is_balancer && (!has_class || (selects_other && replaced.is_some()));
-    // Other controllers use the usual finalizer too, and the one that we replace also serves other
-    // classes and types. Such a Service was ours before only if it still has our condition.
+    // Other controllers use the standard finalizer too, and the one that we replace also serves
+    // other classes and types. Such a Service was ours before only if it still has our condition.
     let has_usual = has(FINALIZER) && (!has_class || condition.is_some());
     let has_replaced = replaced.is_some_and(|other| has(other.finalizer))
         && (condition.is_some() || if selects_other { is_deleted } else { !has_class });

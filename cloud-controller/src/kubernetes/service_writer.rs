@@ -1,4 +1,4 @@
-//! How we write to a Service.
+//! Writes to Services.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use super::slim::Slim;
 use super::{ServiceView, condition, explain};
 
 /// Writes only to `services/status`, which is all that Go's `service-controller` role may patch.
-/// Every write names the Service's UID, so that none can hit a replacement of the same name.
+/// Every write includes the UID, so that none can hit a new Service with the same name.
 pub(crate) struct ServiceWriter {
     client: Client,
     other: Option<OtherController>,
@@ -29,15 +29,17 @@ impl ServiceWriter {
         self.patch(view, patch).await.map_err(|e| explain(e).context("adding the finalizer"))
     }
 
-    /// Says which readiness gates the Service's new Pods get.
+    /// Sets the annotation that lists the readiness gates for the Service's new Pods.
     pub async fn set_gates(&self, view: &ServiceView, gates: &BTreeSet<String>) -> Result<()> {
         let gates: Vec<_> = gates.iter().map(String::as_str).collect();
         let value = (!gates.is_empty()).then(|| gates.join(","));
         let patch = json!({"metadata": {"annotations": {READINESS_GATES: value}}});
-        self.patch(view, patch).await.map_err(|e| explain(e).context("naming the readiness gates"))
+        self.patch(view, patch)
+            .await
+            .map_err(|e| explain(e).context("writing the readiness-gates annotation"))
     }
 
-    /// Makes the status of `old` that of `new`, if they differ.
+    /// Patches the status from `old` to `new`, if they differ.
     pub async fn update(&self, old: &ServiceView, new: &ServiceView) -> Result<()> {
         let mut status = json!({});
         if old.service.ingress != new.service.ingress {
@@ -59,8 +61,8 @@ impl ServiceWriter {
         written.map_err(|error| explain(error).context("writing the status"))
     }
 
-    /// Removes the finalizer and our conditions, and if asked the addresses. A Service that is
-    /// gone or replaced already is a success.
+    /// Removes the finalizer and our conditions, and optionally the addresses. It succeeds if the
+    /// Service is already deleted or replaced.
     pub async fn release(&self, view: &ServiceView, clear_addresses: bool) -> Result<()> {
         let replaced = self.other.filter(|other| other.is_replaced).map(|other| other.finalizer);
         let finalizers: Vec<_> = [FINALIZER].into_iter().chain(replaced).collect();
@@ -96,12 +98,12 @@ fn is_other_uid(status: &kube::core::Status) -> bool {
     status.is_invalid() && causes.any(|cause| cause.field == "metadata.uid")
 }
 
-/// Without `new`, they remove our conditions.
+/// The patches for our conditions. Without `new`, they remove the conditions.
 fn condition_patches(old: &ServiceView, new: Option<&ServiceView>) -> Vec<Value> {
     let ready = new.and_then(|new| new.condition.as_ref());
     let healthy = new.and_then(|new| new.health.as_ref());
     let second = condition::patch(HEALTHY, old.health.as_ref(), healthy);
-    // The list takes the order of the patch, and scripts read `conditions[0]`.
+    // The patch sets the order of the list, and users' scripts read `conditions[0]`.
     let keeps_its_place = || second.as_ref().and(ready).map(|_| json!({"type": READY}));
     let first = condition::patch(READY, old.condition.as_ref(), ready).or_else(keeps_its_place);
     first.into_iter().chain(second).collect()

@@ -1,4 +1,4 @@
-//! What we keep of an EndpointSlice.
+//! The cached form of an EndpointSlice.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;

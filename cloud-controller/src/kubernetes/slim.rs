@@ -11,9 +11,9 @@ use kube::api::ObjectMeta;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 
-/// What we keep of one kind of object.
+/// The cached form of one kind of object.
 pub(crate) trait View: Clone + Debug + PartialEq + Send + Sync + Sized + 'static {
-    /// The whole object, which gives its place in the API.
+    /// The full object type, which gives the API path.
     type Object: Resource<DynamicType = ()>;
     type Spec: Clone + Debug + Default + DeserializeOwned + Send;
     type Status: Clone + Debug + Default + DeserializeOwned + Send;
@@ -32,7 +32,7 @@ pub(crate) struct Slim<V: View> {
     /// An EndpointSlice has its `endpoints` in place of a spec.
     #[serde(default, alias = "endpoints")]
     pub spec: V::Spec,
-    /// And its `ports` in place of a status.
+    /// An EndpointSlice has its `ports` in place of a status.
     #[serde(default, alias = "ports")]
     pub status: V::Status,
 }

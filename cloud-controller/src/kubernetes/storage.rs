@@ -1,4 +1,4 @@
-//! What we keep of VolumeAttachments and CSINodes.
+//! The cached forms of VolumeAttachments and CSINodes.
 
 use std::collections::BTreeMap;
 
@@ -14,7 +14,7 @@ pub(crate) struct AttachmentView {
     pub name: String,
     pub driver: String,
     pub node: String,
-    /// What the driver answered when it attached the volume.
+    /// The publish context that the driver returned when it attached the volume.
     pub context: Values,
 }
 
@@ -34,7 +34,9 @@ impl View for AttachmentView {
     type Status = Fields;
 
     fn of(Slim { metadata, spec, status }: Slim<Self>) -> Option<Self> {
-        let (uid, name, context) = (metadata.uid?, metadata.name?, status.attachment_metadata);
+        let uid = metadata.uid?;
+        let name = metadata.name?;
+        let context = status.attachment_metadata;
         Some(Self { uid, name, driver: spec.attacher, node: spec.node_name, context })
     }
 

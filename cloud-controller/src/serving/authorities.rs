@@ -1,4 +1,4 @@
-//! Who a caller is by its client certificate: itself, or the user that a trusted proxy names.
+//! Authenticates a caller by its client certificate, directly or through a trusted front proxy.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub(super) struct Authorities {
 }
 
 impl Authorities {
-    /// Each authority comes from its flag, else from the ConfigMap that the API server publishes.
+    /// Each CA comes from its flag, else from the ConfigMap that the API server publishes.
     pub async fn load(flags: &ServingFlags, client: &Client) -> Result<Self> {
         let published = published(flags, client).await?;
         let pem = |flag: &Option<String>, key: &str| match given(flag) {
@@ -75,12 +75,12 @@ impl Authorities {
         })
     }
 
-    /// Lets a handshake through with no certificate, or with one from either authority.
+    /// Accepts a handshake with no client certificate, or with one signed by either CA.
     pub fn handshake(&self) -> Verifier {
         self.either.clone().unwrap_or_else(WebPkiClientVerifier::no_client_auth)
     }
 
-    /// The user behind a certificate chain whose key the handshake has proven.
+    /// The user for a certificate chain whose key the handshake has verified.
     pub fn user(&self, chain: &[CertificateDer<'_>], headers: &HeaderMap) -> Option<UserInfo> {
         let (leaf, rest) = chain.split_first()?;
         let signed_by = |authority: &Option<Verifier>| {
@@ -167,5 +167,5 @@ fn verifier(pem: &str) -> Result<Option<Verifier>> {
     )
     .allow_unauthenticated()
     .build();
-    built.map(Some).context("a client authority holds no PEM certificate")
+    built.map(Some).context("a client CA bundle holds no PEM certificate")
 }

@@ -14,7 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 const CONNECTION_LIFE: Duration = Duration::from_secs(10 * 60);
 /// Beyond this the oldest connection is closed, so that idle clients cannot use up the file
 /// descriptors that probes and the controllers need.
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 
 pub(crate) fn listen(address: SocketAddr, share: bool) -> std::io::Result<TcpListener> {
     let bind = |address: SocketAddr| {
@@ -46,7 +46,7 @@ where
             continue;
         };
         connections.retain(|open: &AbortOnDropHandle<_>| !open.is_finished());
-        if connections.len() >= MOST_CONNECTIONS {
+        if connections.len() >= MAX_CONNECTIONS {
             connections.pop_front();
         }
         let task = tokio::spawn(timeout(CONNECTION_LIFE, serve(stream)));
@@ -54,7 +54,7 @@ where
     }
 }
 
-/// A reply in the type that Prometheus expects.
+/// A response with the content type that Prometheus expects.
 pub(crate) fn text(status: StatusCode, body: String) -> Response<String> {
     let mut response = Response::new(body);
     *response.status_mut() = status;

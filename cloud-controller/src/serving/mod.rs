@@ -2,8 +2,8 @@
 //! webhook for readiness gates.
 
 mod authorities;
+mod authorizer;
 pub(crate) mod connections;
-mod gate;
 mod tls;
 mod webhook;
 
@@ -24,14 +24,14 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::authorities::Authorities;
-use self::gate::Gate;
+use self::authorizer::Authorizer;
 use crate::cli::{ServingFlags, given};
 use crate::health::Health;
 use crate::kubernetes::Connector;
 use crate::metrics::{self, Registry};
 use crate::queue;
 
-/// How often certificates and authorities are read again, since they rotate.
+/// How often certificates and CAs are reloaded, since they rotate.
 const RELOAD_PERIOD: Duration = Duration::from_secs(60);
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -46,12 +46,12 @@ struct Server {
     reviews: kube::Client,
     /// For the webhook.
     client: kube::Client,
-    gate: Gate,
+    authorizer: Authorizer,
     metrics: Arc<Registry>,
     health: Health,
 }
 
-/// What a connection is set up with.
+/// The TLS configuration and the client CAs for a connection.
 type Trust = (TlsAcceptor, Arc<Authorities>);
 
 pub(crate) async fn start(
@@ -65,11 +65,18 @@ pub(crate) async fn start(
     }
     let reviews = connector.for_reviews(given(&flags.authentication_kubeconfig)).await?.client();
     let access = connector.for_reviews(given(&flags.authorization_kubeconfig)).await?.client();
-    let gate = Gate::new(flags, reviews.clone(), access);
+    let authorizer = Authorizer::new(flags, reviews.clone(), access);
     let identity = tls::Identity::new(flags)?;
     let client = connector.client();
-    let server =
-        Arc::new(Server { flags: flags.clone(), identity, reviews, client, gate, metrics, health });
+    let server = Arc::new(Server {
+        flags: flags.clone(),
+        identity,
+        reviews,
+        client,
+        authorizer,
+        metrics,
+        health,
+    });
     let trust = server.trust().await?;
     let address = SocketAddr::new(flags.bind_address, flags.secure_port);
     let listener = connections::listen(address, flags.permit_port_sharing)
@@ -113,9 +120,11 @@ impl Server {
             builder = builder.http1_only();
         }
         let service = hyper::service::service_fn(move |request: Request<_>| {
-            let (server, authorities, chain) = (self.clone(), authorities.clone(), chain.clone());
+            let server = self.clone();
+            let authorities = authorities.clone();
+            let chain = chain.clone();
             async move {
-                // By default the API server shows a webhook no credentials.
+                // By default the API server sends a webhook no credentials.
                 if server.flags.inject_readiness_gates && request.uri().path() == webhook::PATH {
                     return Ok(webhook::answer(server.client.clone(), request.into_body()).await);
                 }
@@ -137,7 +146,7 @@ impl Server {
             Ok(body) => (StatusCode::OK, body),
             Err(body) => (StatusCode::INTERNAL_SERVER_ERROR, body),
         };
-        let (status, body) = match self.gate.admit(request, authorities, chain).await {
+        let (status, body) = match self.authorizer.admit(request, authorities, chain).await {
             Err(refusal) => refusal,
             Ok(()) if ![Method::GET, Method::HEAD].contains(request.method()) => {
                 (StatusCode::METHOD_NOT_ALLOWED, "only GET is served".into())
@@ -155,7 +164,8 @@ impl Server {
     fn render_metrics(&self) -> prometheus::Result<String> {
         for name in queue::NAMES {
             let ages = self.health.ages(name);
-            let (sum, longest) = (ages.iter().sum::<Duration>(), ages.iter().max().copied());
+            let sum = ages.iter().sum::<Duration>();
+            let longest = ages.iter().max().copied();
             self.metrics.record(&metrics::QUEUE_UNFINISHED, &[name], sum.as_secs_f64());
             self.metrics.record(
                 &metrics::QUEUE_LONGEST,

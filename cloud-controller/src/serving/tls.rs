@@ -28,15 +28,17 @@ impl Identity {
                 return Ok(Self::Files { certificate: certificate.into(), key: key.into() });
             }
             (None, None) => {}
-            _ => bail!("--tls-cert-file and --tls-private-key-file go together"),
+            _ => bail!("set both --tls-cert-file and --tls-private-key-file, or neither"),
         }
         let made = rcgen::generate_simple_self_signed(["localhost".into(), "127.0.0.1".into()])?;
-        let (certificate_pem, key_pem) = (made.cert.pem(), made.signing_key.serialize_pem());
+        let certificate_pem = made.cert.pem();
+        let key_pem = made.signing_key.serialize_pem();
         let Some(folder) = given(&flags.cert_dir).map(Path::new) else {
             return Ok(Self::Memory { certificate: certificate_pem, key: key_pem });
         };
         let stem = folder.join("cloud-controller-manager");
-        let (certificate, key) = (stem.with_extension("crt"), stem.with_extension("key"));
+        let certificate = stem.with_extension("crt");
+        let key = stem.with_extension("key");
         if !certificate.exists() && !key.exists() {
             let store = || {
                 fs::create_dir_all(folder)?;
@@ -86,7 +88,8 @@ fn algorithms(flags: &ServingFlags) -> Result<CryptoProvider> {
     let items = |list: &[String]| -> Vec<String> {
         list.iter().map(|item| item.trim().to_owned()).filter(|item| !item.is_empty()).collect()
     };
-    let (suites, groups) = (items(&flags.tls_cipher_suites), items(&flags.tls_curve_preferences));
+    let suites = items(&flags.tls_cipher_suites);
+    let groups = items(&flags.tls_curve_preferences);
     if let Some(odd) = suites.iter().find(|name| !name.starts_with("TLS_")) {
         bail!("--tls-cipher-suites: {odd:?} is not the name of a cipher suite");
     }

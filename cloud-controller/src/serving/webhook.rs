@@ -18,7 +18,7 @@ use super::connections;
 use crate::kubernetes::readiness_gates;
 
 pub(super) const PATH: &str = "/inject-readiness-gates";
-/// The API server takes no larger object.
+/// The API server's limit on the size of an object.
 const MAX_BYTES: usize = 3 << 20;
 
 #[derive(Deserialize)]
@@ -58,9 +58,14 @@ pub(super) async fn answer(client: Client, body: Incoming) -> Response<String> {
     let review = body.and_then(|bytes| Ok(serde_json::from_slice::<Review>(&bytes)?));
     let request = match review.map(|review| review.request) {
         Ok(request) if is_name(&request.namespace) => request,
-        Ok(_) => return connections::text(StatusCode::BAD_REQUEST, "that is no namespace".into()),
+        Ok(_) => {
+            return connections::text(
+                StatusCode::BAD_REQUEST,
+                "the request's namespace is not a valid name".into(),
+            );
+        }
         Err(error) => {
-            let why = format!("the body is no AdmissionReview of a Pod: {error}");
+            let why = format!("the body is not an AdmissionReview of a Pod: {error}");
             return connections::text(StatusCode::BAD_REQUEST, why);
         }
     };
@@ -77,14 +82,14 @@ pub(super) async fn answer(client: Client, body: Incoming) -> Response<String> {
     }
 }
 
-/// The namespace goes into a path of the API server.
+/// Validates the namespace, since it goes into a URL path of the API server.
 fn is_name(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
 }
 
 fn admit(request: Request, mut new: BTreeSet<String>) -> Value {
     let mut gates = request.object.spec.readiness_gates;
-    new.retain(|name| gates.iter().all(|gate| gate.condition_type != *name));
+    new.retain(|name| gates.iter().all(|authorizer| authorizer.condition_type != *name));
     let mut response = json!({"uid": request.uid, "allowed": true});
     if !new.is_empty() {
         gates.extend(new.into_iter().map(|condition_type| PodReadinessGate { condition_type }));

@@ -7,21 +7,27 @@ use cloud_api::Severity::{Problem, Unchecked, Warning};
 use cloud_api::{Finding, Lookup, ProviderFactory, Purpose};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::{Api, ResourceExt};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::output::{paint, plain, print};
 use super::{Reader, lease, rbac, services};
-use crate::cli::{DoctorFlags, given};
+use crate::cli::{DoctorFlags, ServiceName, given};
 use crate::controllers::node;
 use crate::kubernetes::explain;
 use crate::logging;
 
-pub(crate) async fn run(flags: &DoctorFlags, factory: &dyn ProviderFactory) -> ExitCode {
+pub(crate) async fn run(
+    flags: &DoctorFlags,
+    factory: &dyn ProviderFactory,
+) -> anyhow::Result<ExitCode> {
     logging::start(&flags.tool.manager.log);
-    let findings = match Reader::open(&flags.tool.manager, factory).await {
-        Ok(reader) => match &flags.name {
-            Some((namespace, name)) => services::one(&reader, namespace, name).await,
-            None => examine(&reader, factory, given(&flags.service_account)).await,
+    let service = flags.service()?;
+    let findings = match Reader::for_tool(&flags.tool, factory).await {
+        Ok(reader) => match service {
+            Some(ServiceName { namespace, name }) => {
+                services::one(&reader, namespace.unwrap_or(&reader.default_namespace), name).await
+            }
+            None => check_all(&reader, factory, flags).await,
         },
         Err(error) => vec![Finding::new(
             Problem,
@@ -39,11 +45,9 @@ pub(crate) async fn run(flags: &DoctorFlags, factory: &dyn ProviderFactory) -> E
             plain(&finding.subject),
             plain(&finding.message)
         );
-        text.extend(
-            Some(&finding.remedy)
-                .filter(|remedy| !remedy.is_empty())
-                .map(|remedy| format!("          -> {}\n", plain(remedy))),
-        );
+        if !finding.remedy.is_empty() {
+            text += &format!("          -> {}\n", plain(&finding.remedy));
+        }
     }
     let [problems, warnings, unchecked] = [Problem, Warning, Unchecked]
         .map(|level| findings.iter().filter(|f| f.severity == level).count());
@@ -51,10 +55,10 @@ pub(crate) async fn run(flags: &DoctorFlags, factory: &dyn ProviderFactory) -> E
     let entry = |f: &Finding| json!({"severity": label(f).0, "subject": f.subject, "message": f.message, "remedy": f.remedy});
     print(
         flags.tool.output,
-        &json!({"findings": Vec::from_iter(findings.iter().map(entry))}),
+        &json!({"findings": findings.iter().map(entry).collect::<Value>()}),
         &text,
     );
-    if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    Ok(if problems == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn label(finding: &Finding) -> (&'static str, AnsiColor) {
@@ -66,25 +70,29 @@ fn label(finding: &Finding) -> (&'static str, AnsiColor) {
     }
 }
 
-async fn examine(
+async fn check_all(
     reader: &Reader<'_>,
     factory: &dyn ProviderFactory,
-    account: Option<&str>,
+    flags: &DoctorFlags,
 ) -> Vec<Finding> {
     let mut findings = vec![Finding::ok(
         "start-up",
         "the flags, the cloud config and the kubeconfig are accepted",
     )];
-    findings.extend(rbac::check(reader, account).await);
+    findings.extend(rbac::check(reader, given(&flags.service_account)).await);
     findings.extend(lease::check(reader).await);
     tracing::info!("reading the cloud");
     if let Some(inspector) = reader.provider.inspector() {
         findings.extend(inspector.diagnose(&reader.survey()).await);
     }
+    if flags.tool.skips_routes {
+        let remedy = "pass the controller's --cluster-cidr, or its --configure-cloud-routes=false";
+        findings.push(Finding::new(Unchecked, "routes", "--cluster-cidr is not given", remedy));
+    }
     findings.extend(of_nodes(reader).await);
-    for ((kind, name), outlook) in reader.plan_machines().await.0 {
+    for ((kind, name), outcome) in reader.plan_machines().await.0 {
         let subject = format!("{kind} {name}").trim_end().to_owned();
-        findings.extend(outlook.errors.iter().map(|error| Finding::failure(&subject, error)));
+        findings.extend(outcome.errors.iter().map(|error| Finding::failure(&subject, error)));
     }
     findings.extend(services::all(reader).await);
     findings.extend(of_storage_classes(reader, factory).await);
@@ -103,17 +111,15 @@ async fn of_nodes(reader: &Reader<'_>) -> Vec<Finding> {
     let answers = node::look_up(&*instances, reader.nodes.list(), Purpose::Liveness).await;
     let found = answers.iter().filter(|(_, answer)| matches!(answer, Ok(Lookup::Found(_)))).count();
     let summary = format!("{found} of {} have an instance", answers.len());
-    let mut findings = vec![match found == 0 && !answers.is_empty() {
-        true => Finding::new(
-            Problem,
-            "Nodes",
-            summary,
-            "check that the credentials, the region and the kubeconfig are for one cluster",
-        ),
-        false => Finding::ok("Nodes", summary),
+    let mut findings = vec![if found == 0 && !answers.is_empty() {
+        let remedy =
+            "check that the credentials, the region and the kubeconfig are for one cluster";
+        Finding::new(Problem, "Nodes", summary, remedy)
+    } else {
+        Finding::ok("Nodes", summary)
     }];
     for (view, _) in answers.iter().filter(|(_, answer)| *answer == Ok(Lookup::Gone)) {
-        let remedy = "if the machine exists, correct the Node's name or providerID; otherwise the Node goes once it is not Ready";
+        let remedy = "if the machine exists, correct the Node's name or providerID; otherwise the Node is deleted once it is not Ready";
         findings.push(Finding::new(
             Warning,
             format!("Node {}", view.name()),

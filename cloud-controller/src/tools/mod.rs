@@ -3,11 +3,13 @@
 pub(crate) mod doctor;
 mod lease;
 mod manifests;
+pub(crate) mod names;
 pub(crate) mod orphans;
-mod output;
+pub(crate) mod output;
 mod path;
 pub(crate) mod plan;
 mod rbac;
+mod script;
 mod services;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,10 +22,10 @@ use cloud_api::{
 };
 use cloud_controller_core::services::backends::{self, Backends, Nodes};
 use cloud_controller_core::services::drain::Drain;
-use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeSpec};
+use k8s_openapi::api::core::v1::{Node, PersistentVolume, PersistentVolumeSpec, Service};
 use kube::Api;
 
-use crate::cli::ManagerFlags;
+use crate::cli::{ManagerFlags, ToolFlags, given};
 use crate::cloud_config::{self, Source};
 use crate::kubernetes::{
     Cache, Connector, EndpointCache, NamespaceLabels, NodeView, ServiceView, explain,
@@ -34,7 +36,7 @@ use crate::metrics::Registry;
 
 const LIST_DEADLINE: Duration = Duration::from_secs(120);
 
-/// A cloud and a cluster, behind a fence that is shut.
+/// Read-only access to a cloud and a cluster: a closed fence blocks every write.
 pub(crate) struct Reader<'a> {
     flags: &'a ManagerFlags,
     options: Options,
@@ -46,29 +48,46 @@ pub(crate) struct Reader<'a> {
     services: Arc<Cache<ServiceView>>,
     endpoints: EndpointCache,
     namespaces: NamespaceLabels,
+    /// The namespace of the kubeconfig's context.
+    default_namespace: String,
+    /// `--namespace`: the only one whose Services are planned and checked.
+    only_namespace: Option<&'a str>,
 }
 
 impl<'a> Reader<'a> {
-    pub async fn open(flags: &'a ManagerFlags, factory: &dyn ProviderFactory) -> Result<Self> {
-        let (options, shut) = (Options::new(flags, factory)?, Fence::new(|| false));
-        let connect = async || Connector::new(&flags.kube, Arc::new(Registry::new(&[])?)).await;
+    pub async fn for_tool(flags: &'a ToolFlags, factory: &dyn ProviderFactory) -> Result<Self> {
+        Self::open(&flags.manager, Some(flags), factory).await
+    }
+
+    /// `tool` is `None` for the controller's `--dry-run`, which connects as the controller does.
+    async fn open(
+        flags: &'a ManagerFlags,
+        tool: Option<&'a ToolFlags>,
+        factory: &dyn ProviderFactory,
+    ) -> Result<Self> {
+        let options = Options::new(flags, factory)?;
+        let closed = Fence::new(|| false);
+        let connect = async || {
+            let metrics = Arc::new(Registry::new(&[])?);
+            match tool {
+                Some(tool) => Connector::for_tool(&flags.kube, given(&tool.context), metrics).await,
+                None => Connector::new(&flags.kube, metrics).await,
+            }
+        };
         let mut setup = cloud_config::setup(&flags.cloud);
         setup.config = Source::new(&flags.cloud, factory.name(), connect).await?.read().await?;
-        setup.fence = shut.clone();
-        let (provider, connector) = (factory.connect(&setup).await?, connect().await?);
-        let client = connector.fenced(shut).client();
+        setup.fence = closed.clone();
+        setup.interactive = tool.is_some();
+        setup.profile = tool.and_then(|tool| given(&tool.profile)).map(str::to_owned);
+        let provider = factory.connect(&setup).await?;
+        let connector = connect().await?;
+        let client = connector.fenced(closed).client();
 
         tracing::info!("listing Nodes and Services");
-        // The caches would try for ever, and a person should hear of a refusal at once.
+        // The caches would retry a denied request for ever, and the user should see it at once.
         let one = kube::api::ListParams::default().limit(1);
-        Api::<k8s_openapi::api::core::v1::Node>::all(client.clone())
-            .list_metadata(&one)
-            .await
-            .map_err(explain)?;
-        Api::<k8s_openapi::api::core::v1::Service>::all(client.clone())
-            .list_metadata(&one)
-            .await
-            .map_err(explain)?;
+        Api::<Node>::all(client.clone()).list_metadata(&one).await.map_err(explain)?;
+        Api::<Service>::all(client.clone()).list_metadata(&one).await.map_err(explain)?;
         let caches = async {
             let balancers = provider.load_balancers();
             let other = balancers.as_ref().and_then(|it| it.other_controller());
@@ -97,7 +116,16 @@ impl<'a> Reader<'a> {
             services,
             endpoints,
             namespaces,
+            default_namespace: connector.namespace().to_owned(),
+            only_namespace: tool.and_then(|tool| tool.namespace.as_deref()),
         })
+    }
+
+    /// The Services that concern us, within `--namespace`.
+    fn selected_services(&self) -> Vec<Arc<ServiceView>> {
+        let mut views = self.services.list();
+        views.retain(|view| self.only_namespace.is_none_or(|only| view.service.namespace == only));
+        views
     }
 
     fn other_controller(&self) -> Option<OtherController> {
@@ -111,11 +139,12 @@ impl<'a> Reader<'a> {
         self.nodes.list().into_iter().map(state).collect()
     }
 
-    /// The marked Nodes stay or go as they would under a controller that has just started.
+    /// Draining Nodes stay members, or leave, as they would under a controller that has just started.
     fn cluster(&self) -> Cluster {
         let services = self.services.list().into_iter().map(|view| self.namespaces.label(view));
         let mut cluster = Cluster::new(services.map(|view| view.service.clone()), []);
-        let (nodes, mut last_serving) = (self.node_states(), BTreeMap::new());
+        let nodes = self.node_states();
+        let mut last_serving = BTreeMap::new();
         let has_mark = nodes.values().any(|state| state.mark.is_some());
         if let Some(balancers) = self.provider.load_balancers().filter(|_| has_mark) {
             for (uid, service) in cluster.services.iter().filter(|(_, it)| it.want == Want::Present)
@@ -143,7 +172,7 @@ impl<'a> Reader<'a> {
 
     /// The names of the Services of every type and class.
     async fn all_services(&self) -> cloud_api::Result<BTreeSet<String>> {
-        let api = Api::<k8s_openapi::api::core::v1::Service>::all(self.client.clone());
+        let api = Api::<Service>::all(self.client.clone());
         let all = api.list_metadata(&Default::default()).await.map_err(explain)?.into_iter();
         Ok(all
             .filter_map(|it| Some(format!("{}/{}", it.metadata.namespace?, it.metadata.name?)))

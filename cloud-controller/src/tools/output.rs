@@ -14,13 +14,19 @@ pub(super) fn paint(text: impl Display, colour: AnsiColor) -> String {
     format!("{style}{text}{style:#}")
 }
 
-/// Text from the cloud or the cluster, on one line and unable to steer a terminal.
+/// Text from the cloud or the cluster, on one line and without escape sequences.
 pub(super) fn plain(text: impl Display) -> String {
     text.to_string().replace(char::is_control, " ")
 }
 
 pub(super) fn print(output: Output, json: &serde_json::Value, text: &str) {
-    let text = if output == Output::Json { &format!("{json:#}\n") } else { text };
-    // A reader that has seen enough, such as `head`, is no failure.
+    match output {
+        Output::Text => write_out(text),
+        Output::Json => write_out(&format!("{json:#}\n")),
+    }
+}
+
+/// Unlike `print!`, it does not panic when a reader such as `head` closes the pipe.
+pub(crate) fn write_out(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }

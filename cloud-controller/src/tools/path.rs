@@ -14,7 +14,7 @@ use cloud_controller_core::text::abridge;
 
 use crate::kubernetes::ServiceView;
 
-/// The step before the path: whether the Service is being looked after.
+/// The step before the path: whether a controller syncs the Service.
 pub(super) const CONTROLLER: &str = "controller";
 
 /// What is known about one Service.
@@ -27,15 +27,15 @@ pub(super) struct Evidence<'a> {
     pub checks: Option<Result<Option<Vec<HealthCheck>>>>,
     pub endpoints: Option<Arc<Endpoints>>,
     pub nodes: &'a Nodes,
-    /// The marked Nodes that it cannot do without.
+    /// The draining Nodes that stay members because no other Node can serve it.
     pub kept: BTreeSet<String>,
     pub balancers: &'a dyn LoadBalancers,
 }
 
 /// A step that is broken is an `Err`.
-type Step = Result<Finding, Finding>;
+type StepResult = Result<Finding, Finding>;
 
-fn broken(step: &str, message: impl ToString, remedy: impl ToString) -> Step {
+fn broken(step: &str, message: impl ToString, remedy: impl ToString) -> StepResult {
     Err(Finding::new(Problem, step, abridge(message.to_string()), remedy.to_string()))
 }
 
@@ -97,7 +97,7 @@ impl Evidence<'_> {
         self.lease.is_some_and(|lease| lease.severity == Problem)
     }
 
-    fn controller(&self) -> Step {
+    fn controller(&self) -> StepResult {
         if let Some(Err(error)) = self.report.map(|report| &report.state) {
             return Err(Finding::failure(CONTROLLER, error));
         }
@@ -140,13 +140,13 @@ impl Evidence<'_> {
 
     /// A step is broken if a sync would add or change something there. What it would only remove
     /// stops no request.
-    fn unchanged(&self, part: Part, step: &str, sound: &str) -> Step {
+    fn unchanged(&self, part: Part, step: &str, if_ok: &str) -> StepResult {
         let Some(report) = self.report else {
             return Ok(Finding::new(Unchecked, step, "it was not compared with the cloud", ""));
         };
         let changes = || report.changes.iter().filter(|change| change.part == Some(part));
         if changes().next().is_none() {
-            return Ok(Finding::ok(step, sound));
+            return Ok(Finding::ok(step, if_ok));
         }
         let listed: Vec<_> = changes().map(ToString::to_string).collect();
         let message = format!("it is not as the Service asks; a sync would {}", listed.join(", "));
@@ -156,7 +156,7 @@ impl Evidence<'_> {
         broken(step, message, REPAIR)
     }
 
-    fn address(&self) -> Step {
+    fn address(&self) -> StepResult {
         let addresses: Vec<_> = self.service().ingress.iter().map(ToString::to_string).collect();
         if addresses.is_empty() {
             return match &self.view.condition {
@@ -179,19 +179,19 @@ impl Evidence<'_> {
         self.unchanged(Part::Address, "address", &addresses)
     }
 
-    fn listener(&self) -> Step {
+    fn listener(&self) -> StepResult {
         let ports = self.service().ports.iter().map(|it| format!("{} {}", it.protocol, it.port));
         self.unchanged(Part::Listener, "listener", &ports.collect::<Vec<_>>().join(", "))
     }
 
     /// An HTTP check that every Node fails, on a node port that has endpoints, asks the application
     /// for a path that it does not serve.
-    fn probe(&self, tally: &Tally) -> Step {
+    fn probe(&self, tally: &Tally) -> StepResult {
         let checks = self.health_checks();
         let listed: Vec<_> = checks.iter().map(ToString::to_string).collect();
-        let sound =
+        let if_ok =
             if listed.is_empty() { "it is as the Service asks".into() } else { listed.join(", ") };
-        let finding = self.unchanged(Part::Probe, "probe", &sound)?;
+        let finding = self.unchanged(Part::Probe, "probe", &if_ok)?;
         let is_refused = |check: &&HealthCheck| {
             let states = || results(check).map(|(state, _)| state);
             let mut ports = self.service().ports.iter();
@@ -213,10 +213,10 @@ impl Evidence<'_> {
         broken("probe", message, remedy)
     }
 
-    fn members(&self) -> Step {
+    fn members(&self) -> StepResult {
         let source = if self.skips_nodes() { "endpoints" } else { "Nodes" };
-        let sound = format!("they are as the {source} are");
-        let finding = self.unchanged(Part::Members, "members", &sound)?;
+        let if_ok = format!("they are as the {source} are");
+        let finding = self.unchanged(Part::Members, "members", &if_ok)?;
         match self.report.and_then(|report| report.members.as_ref()?.missing.as_ref()) {
             Some(why) => {
                 broken("members", format!("there is none: {why}"), "do as the message says")
@@ -225,7 +225,7 @@ impl Evidence<'_> {
         }
     }
 
-    fn node_port(&self, tally: &Tally) -> Step {
+    fn node_port(&self, tally: &Tally) -> StepResult {
         let step = if self.skips_nodes() { "target port" } else { "node port" };
         let unchecked = |message: &str, remedy| Ok(Finding::new(Unchecked, step, message, remedy));
         match &self.checks {
@@ -234,7 +234,9 @@ impl Evidence<'_> {
                     "grant the right to read the health checks, as in the role under deploy/";
                 return unchecked(&error.to_string(), remedy);
             }
-            _ if self.health_checks().is_empty() => return unchecked("no health check tells", ""),
+            _ if self.health_checks().is_empty() => {
+                return unchecked("the cloud reports no health check", "");
+            }
             _ if tally.lacks_endpoints || tally.total() == 0 => {
                 return unchecked("no target is expected to answer", "");
             }
@@ -263,7 +265,7 @@ impl Evidence<'_> {
         broken(step, condition.message, remedy)
     }
 
-    fn endpoints(&self, tally: &Tally) -> Step {
+    fn endpoints(&self, tally: &Tally) -> StepResult {
         const STEP: &str = "endpoints";
         if self.endpoints.is_none() {
             let remedy = "run this as a user who may list endpointslices";

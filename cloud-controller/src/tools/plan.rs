@@ -22,12 +22,12 @@ use crate::kubernetes::{NodeView, ServiceView, UNINITIALIZED};
 use crate::logging;
 
 const HAS_CHANGES: u8 = 2;
-/// How long `--dry-run` lets changes gather before it plans again.
-const GATHER: Duration = Duration::from_secs(2);
+/// How long `--dry-run` waits for more changes before it plans again.
+const DEBOUNCE: Duration = Duration::from_secs(2);
 
 /// What would happen to one Service or Node.
 #[derive(Default, PartialEq)]
-pub(super) struct Outlook {
+pub(super) struct Outcome {
     pub changes: Vec<Change>,
     pub warnings: Vec<Warning>,
     pub errors: Vec<Error>,
@@ -35,10 +35,10 @@ pub(super) struct Outlook {
 
 /// By kind and name.
 #[derive(Default, PartialEq)]
-pub(super) struct Plan(pub BTreeMap<(&'static str, String), Outlook>);
+pub(super) struct Plan(pub BTreeMap<(&'static str, String), Outcome>);
 
 impl Plan {
-    fn of(&mut self, kind: &'static str, name: impl ToString) -> &mut Outlook {
+    fn of(&mut self, kind: &'static str, name: impl ToString) -> &mut Outcome {
         self.0.entry((kind, name.to_string())).or_default()
     }
 
@@ -55,18 +55,18 @@ impl Plan {
     }
 
     fn changes(&self) -> impl Iterator<Item = &Change> {
-        self.0.values().flat_map(|outlook| &outlook.changes)
+        self.0.values().flat_map(|outcome| &outcome.changes)
     }
 
     fn errors(&self) -> usize {
-        self.0.values().map(|outlook| outlook.errors.len()).sum()
+        self.0.values().map(|outcome| outcome.errors.len()).sum()
     }
 
     fn text(&self) -> String {
         let mut text = String::new();
-        for ((kind, name), outlook) in &self.0 {
-            let _ = writeln!(text, "{}", format!("{kind} {name}").trim_end());
-            for change in &outlook.changes {
+        for ((kind, name), outcome) in &self.0 {
+            let _ = writeln!(text, "{}", plain(format_args!("{kind} {name}")).trim_end());
+            for change in &outcome.changes {
                 let (sign, colour) = match change.action {
                     Action::Create => ('+', AnsiColor::Green),
                     Action::Delete => ('-', AnsiColor::Red),
@@ -80,11 +80,11 @@ impl Plan {
                     writeln!(text, "  {action} {} {}{impact}", change.kind, plain(&change.name));
                 text.extend(change.fields.iter().map(|field| format!("      {}\n", plain(field))));
             }
-            text.extend(outlook.warnings.iter().map(|w| {
+            text.extend(outcome.warnings.iter().map(|w| {
                 format!("  {} {}\n", paint("warning:", AnsiColor::Yellow), plain(&w.message))
             }));
             text.extend(
-                outlook.errors.iter().map(|error| {
+                outcome.errors.iter().map(|error| {
                     format!("  {} {}\n", paint("error:", AnsiColor::Red), plain(error))
                 }),
             );
@@ -113,17 +113,17 @@ impl Plan {
                 change.fields.iter().map(|f| json!({"name": f.name, "old": f.old, "new": f.new}));
             json!({
                 "action": change.action.to_string(), "kind": change.kind, "name": change.name,
-                "fields": Vec::from_iter(fields), "impact": impact(change),
+                "fields": fields.collect::<Value>(), "impact": impact(change),
             })
         };
-        let subjects = self.0.iter().map(|((kind, name), outlook)| {
+        let subjects = self.0.iter().map(|((kind, name), outcome)| {
             json!({
-                "kind": kind, "name": name, "changes": Vec::from_iter(outlook.changes.iter().map(change)),
-                "warnings": Vec::from_iter(outlook.warnings.iter().map(|warning| &warning.message)),
-                "errors": Vec::from_iter(outlook.errors.iter().map(ToString::to_string)),
+                "kind": kind, "name": name, "changes": outcome.changes.iter().map(change).collect::<Value>(),
+                "warnings": outcome.warnings.iter().map(|it| &*it.message).collect::<Value>(),
+                "errors": outcome.errors.iter().map(ToString::to_string).collect::<Value>(),
             })
         });
-        json!({"subjects": Vec::from_iter(subjects)})
+        json!({"subjects": subjects.collect::<Value>()})
     }
 }
 
@@ -136,22 +136,37 @@ fn impact(change: &Change) -> Option<&'static str> {
 }
 
 impl Reader<'_> {
-    /// The work of every controller that is on, or only that on the Services in `preview`.
-    pub(super) async fn plan(&self, preview: Option<Vec<Arc<ServiceView>>>) -> Plan {
-        let mut plan = if preview.is_none() { self.plan_machines().await } else { Plan::default() };
-        let views = preview.unwrap_or_else(|| self.services.list());
+    /// The work of every controller that is on. With `--namespace`, only that on its Services.
+    async fn plan(&self) -> Plan {
+        let mut plan = Plan::default();
+        if self.only_namespace.is_none() {
+            plan = self.plan_machines().await;
+        }
+        self.plan_services(plan, &self.selected_services()).await
+    }
+
+    async fn plan_files(&self, flags: &PlanFlags) -> anyhow::Result<Plan> {
+        let preview = manifests::preview(flags, self).await?;
+        let mut plan = self.plan_services(Plan::default(), &preview.services).await;
+        for (name, errors) in preview.refused {
+            plan.of("Service", name).errors.extend(errors.into_iter().map(Error::invalid));
+        }
+        Ok(plan)
+    }
+
+    async fn plan_services(&self, mut plan: Plan, views: &[Arc<ServiceView>]) -> Plan {
         for view in views.iter().filter(|view| view.service.paused && self.balancers().is_some()) {
-            let warning = Warning::new("LoadBalancerPaused", "it is paused, and so left out");
+            let warning = Warning::new("LoadBalancerPaused", "it is paused, so it is not planned");
             plan.of("Service", &view.service).warnings.push(warning);
         }
-        let mut reports = self.dry_run(&views).await;
+        let mut reports = self.dry_run(views).await;
         for service in views.iter().map(|view| &view.service) {
             if let Some(Report { state, changes, warnings, .. }) = reports.remove(&service.uid) {
                 let errors = state.err().into_iter().collect();
-                *plan.of("Service", service) = Outlook { changes, warnings, errors };
+                *plan.of("Service", service) = Outcome { changes, warnings, errors };
             }
         }
-        plan.0.retain(|_, outlook| *outlook != Outlook::default());
+        plan.0.retain(|_, outcome| *outcome != Outcome::default());
         plan
     }
 
@@ -192,7 +207,8 @@ impl Reader<'_> {
     }
 
     async fn plan_nodes(&self, plan: &mut Plan) {
-        let (Some(instances), all) = (self.provider.instances(), self.nodes.list()) else { return };
+        let Some(instances) = self.provider.instances() else { return };
+        let all = self.nodes.list();
         if self.flags.wants(Controller::Node) {
             let (new, old): (Vec<_>, Vec<_>) =
                 all.iter().cloned().partition(|view| view.has_taint(UNINITIALIZED));
@@ -262,11 +278,17 @@ pub(crate) async fn run(
     factory: &dyn ProviderFactory,
 ) -> anyhow::Result<ExitCode> {
     logging::start(&flags.tool.manager.log);
-    let reader = Reader::open(&flags.tool.manager, factory).await?;
-    let preview = (!flags.filename.is_empty()).then(|| {
-        manifests::read(&flags.filename, &reader.services.list(), reader.other_controller())
-    });
-    let plan = reader.plan(preview.transpose()?).await;
+    let reader = Reader::for_tool(&flags.tool, factory).await?;
+    let plan = if flags.filename.is_empty() {
+        if flags.tool.skips_routes && flags.tool.namespace.is_none() {
+            tracing::warn!(
+                "routes are not planned: pass --cluster-cidr if the cloud routes pod CIDRs"
+            );
+        }
+        reader.plan().await
+    } else {
+        reader.plan_files(flags).await?
+    };
     print(flags.tool.output, &plan.json(), &plan.text());
     Ok(match (plan.errors(), plan.changes().count()) {
         (0, 0) => ExitCode::SUCCESS,
@@ -280,12 +302,13 @@ pub(crate) async fn follow(
     flags: &ManagerFlags,
     factory: &dyn ProviderFactory,
 ) -> anyhow::Result<()> {
-    let reader = Reader::open(flags, factory).await?;
-    let (mut services, mut nodes, mut last) =
-        (reader.services.subscribe(), reader.nodes.subscribe(), None);
+    let reader = Reader::open(flags, None, factory).await?;
+    let mut services = reader.services.subscribe();
+    let mut nodes = reader.nodes.subscribe();
+    let mut last = None;
     loop {
         while services.try_recv().is_ok() || nodes.try_recv().is_ok() {}
-        let plan = reader.plan(None).await;
+        let plan = reader.plan().await;
         if last.as_ref() != Some(&plan) {
             plan.text()
                 .lines()
@@ -298,6 +321,6 @@ pub(crate) async fn follow(
             _ = nodes.recv() => {}
             () = tokio::time::sleep(flags.resync_period), if !flags.resync_period.is_zero() => {}
         }
-        tokio::time::sleep(GATHER).await;
+        tokio::time::sleep(DEBOUNCE).await;
     }
 }

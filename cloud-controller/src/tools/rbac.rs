@@ -12,9 +12,9 @@ use crate::kubernetes::explain;
 
 /// The resource, with its subresource after a slash, and the verbs.
 fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
-    let (flags, options) = (reader.flags, &reader.options);
-    let (services, own_writes) =
-        (flags.wants(Controller::Service), !flags.use_service_account_credentials);
+    let Reader { flags, options, .. } = reader;
+    let services = flags.wants(Controller::Service);
+    let own_writes = !flags.use_service_account_credentials;
     let writes_nodes = [Controller::Node, Controller::Lifecycle]
         .into_iter()
         .any(|controller| flags.wants(controller));
@@ -53,8 +53,9 @@ pub(super) async fn check(reader: &Reader<'_>, account: Option<&str>) -> Vec<Fin
             remedy,
         )];
     };
-    let (api, election, mut findings) =
-        (Api::all(reader.reviews.clone()), &reader.flags.election, Vec::new());
+    let api = Api::all(reader.reviews.clone());
+    let election = &reader.flags.election;
+    let mut findings = Vec::new();
     for (path, verb) in needs(reader)
         .into_iter()
         .flat_map(|(path, verbs)| verbs.iter().map(move |verb| (path, *verb)))
@@ -70,15 +71,13 @@ pub(super) async fn check(reader: &Reader<'_>, account: Option<&str>) -> Vec<Fin
             "endpointslices" => ("discovery.k8s.io", "", ""),
             _ => ("", "", ""),
         };
-        let [group, namespace_of, name_of, resource, subresource, verb_of] =
-            [group, place, object, resource, subresource, verb].map(|text| Some(text.to_owned()));
         let attributes = ResourceAttributes {
-            group,
-            namespace: namespace_of,
-            name: name_of,
-            resource,
-            subresource,
-            verb: verb_of,
+            group: Some(group.into()),
+            namespace: Some(place.into()),
+            name: Some(object.into()),
+            resource: Some(resource.into()),
+            subresource: Some(subresource.into()),
+            verb: Some(verb.into()),
             ..Default::default()
         };
         let spec = SubjectAccessReviewSpec {

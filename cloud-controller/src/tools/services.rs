@@ -44,12 +44,16 @@ pub(super) async fn all(reader: &Reader<'_>) -> Vec<Finding> {
     if reader.balancers().is_none() {
         return Vec::new();
     }
-    let views = reader.services.list();
+    let views = reader.selected_services();
     let mut paths = walk(reader, &views).await;
     let is_walked = |name: &String| views.iter().any(|view| view.service.to_string() == *name);
     let balanced = ListParams::default().fields("spec.type=LoadBalancer");
     let mut findings = Vec::new();
-    match Api::<Service>::all(reader.client.clone()).list(&balanced).await {
+    let api = match reader.only_namespace {
+        Some(namespace) => Api::<Service>::namespaced(reader.client.clone(), namespace),
+        None => Api::all(reader.client.clone()),
+    };
+    match api.list(&balanced).await {
         Ok(services) => paths.extend(services.iter().filter_map(|service| {
             let name = format!("{}/{}", service.namespace()?, service.name_any());
             Some((name, vec![of_class(service)?])).filter(|(name, _)| !is_walked(name))
@@ -57,9 +61,9 @@ pub(super) async fn all(reader: &Reader<'_>) -> Vec<Finding> {
         Err(error) => findings.push(Finding::failure("Services", &explain(error))),
     }
     let is_broken = |path: &[Finding]| path.iter().any(|step| step.severity == Problem);
-    let sound = paths.iter().filter(|(_, path)| !is_broken(path)).count();
-    if sound > 0 {
-        let message = format!("{sound} of {} show no broken step", paths.len());
+    let healthy = paths.iter().filter(|(_, path)| !is_broken(path)).count();
+    if healthy > 0 {
+        let message = format!("{healthy} of {} show no broken step", paths.len());
         findings.push(Finding::ok("Services", message));
     }
     for (name, path) in paths {
@@ -84,7 +88,7 @@ fn of_class(service: &Service) -> Option<Finding> {
     let class = service.spec.as_ref()?.load_balancer_class.as_ref()?;
     let status = service.status.as_ref().and_then(|status| status.load_balancer.as_ref());
     let has_address = status.and_then(|it| it.ingress.as_ref()).is_some_and(|all| !all.is_empty());
-    let remedy = "install that controller, or make the Service again without loadBalancerClass";
+    let remedy = "install that controller, or recreate the Service without loadBalancerClass";
     Some(elsewhere(&format!("the controller of the class {class}"), has_address, remedy))
 }
 
@@ -106,10 +110,13 @@ async fn walk(reader: &Reader<'_>, views: &[Arc<ServiceView>]) -> Vec<(String, V
         return Vec::new();
     }
     let (lease, reports) = tokio::join!(lease::check(reader), reader.dry_run(views));
-    let (cluster, nodes) = (reader.cluster(), reader.node_states());
-    let (balancers, checks) = (reader.provider.load_balancers(), reader.provider.backend_health());
+    let cluster = reader.cluster();
+    let nodes = reader.node_states();
+    let balancers = reader.provider.load_balancers();
+    let checks = reader.provider.backend_health();
     let path = async |view: &ServiceView| {
-        let (service, report) = (&*view.service, reports.get(&view.service.uid));
+        let service = &*view.service;
+        let report = reports.get(&service.uid);
         if report.is_some_and(|report| report.state == Ok(State::Elsewhere)) {
             let remedy = "install that controller, or remove the annotation that selects it";
             let controller = "another controller, which its type annotation selects";

@@ -16,7 +16,8 @@ const ROLE: &str =
 async fn each_controller_works_as_its_own_account() {
     for manifest in [Manifest::Kops, Manifest::AwsChart] {
         let world = World::with_rbac(crate::BINARY, MockAws::start().await, manifest).await;
-        // The Pod's own identity loses its right to write, so only the accounts can have done so.
+        // The Pod's own identity loses write access, so any write must come from the service
+        // accounts.
         let mut role = world.cluster.get(ROLE).await.unwrap();
         for rule in role["rules"].as_array_mut().unwrap() {
             if ["nodes", "nodes/status", "services", "events"]

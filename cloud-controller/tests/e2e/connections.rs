@@ -14,8 +14,8 @@ use crate::serving::trusting_anyone;
 
 on_both_clouds!(a_missing_ssl_cert_file_is_no_obstacle);
 
-/// Forwards connections to `backend`. Those that are open when it is notified stay open, and carry
-/// nothing more. Gives its URL.
+/// Forwards connections to `backend`, and returns its own URL. When `silence` is notified, the open
+/// connections stay open but carry no more data.
 async fn proxy(backend: String, silence: Arc<Notify>) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("https://{}", listener.local_addr().unwrap());
@@ -71,7 +71,7 @@ async fn idle_clients_cannot_use_up_the_file_descriptors() {
 
 async fn a_missing_ssl_cert_file_is_no_obstacle(world: World<impl MockCloud>) {
     let mut command = world.command();
-    // The fake's own authority is then found in the directory, as the system's are.
+    // The fake's CA is then found in the certificate directory, as the system's CAs are.
     if let Some((_, file)) = world.cloud.env().iter().find(|(name, _)| name == "SSL_CERT_FILE") {
         command.env("SSL_CERT_DIR", std::path::Path::new(file).parent().unwrap());
     }

@@ -1,4 +1,4 @@
-//! Changes that were made behind the controller's back.
+//! Drift: changes that were made in the cloud outside the controller.
 
 use cloud_mocks::cloud::{Machine, MockCloud};
 use cloud_mocks::process::until;
@@ -61,7 +61,7 @@ async fn reported_and_then_repaired(
     };
     until("all is in place", async || is_whole()).await;
     tokio::time::sleep(std::time::Duration::from_secs(5)).await;
-    assert!(!controller.log().contains("behind our back"), "{}", controller.log());
+    assert!(!controller.log().contains("outside this controller"), "{}", controller.log());
 
     tamper(&web, &machine).await;
     world.cloud.tap().forget();

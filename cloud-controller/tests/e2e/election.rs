@@ -51,7 +51,7 @@ async fn a_standby_takes_over_at_once_when_the_leader_is_told_to_stop() {
 #[tokio::test]
 async fn a_lease_expires_by_our_own_clock_and_a_leader_that_loses_it_exits() {
     let world = crate::on_aws().await;
-    // A holder whose clock is years behind, and who renews all the same.
+    // A Lease holder whose clock is years behind, but who keeps renewing.
     let held = |n: u32| {
         let renewed = format!("2001-01-01T00:00:00.{n:06}Z");
         let spec =

@@ -44,7 +44,7 @@ async fn sigkill_in_a_burst_leaves_nothing_behind(world: World<impl MockCloud>) 
     let services = burst(&world).await;
     let (doomed, kept) = services.split_at(3);
 
-    // Killed while creating, and again while deleting what was half made.
+    // The controller is killed while creating, and again while deleting what was half created.
     let controller = world.start(&[]);
     writes_reach(&world, 4).await;
     drop(controller);
@@ -79,7 +79,7 @@ async fn a_frozen_leader_that_wakes_late_writes_nothing_more(world: World<impl M
     world.cloud.tap().inject(|call| call.write.then_some(Fault::Slow(Duration::from_secs(10))));
     let services = burst(&world).await;
     writes_reach(&world, 1).await;
-    // A call that is on its way may land, so the freeze comes when all have arrived.
+    // A call in flight may still take effect, so freeze the leader only once all have arrived.
     world.quiet().await;
     frozen.signal(Signal::STOP);
     world.cloud.tap().heal();
@@ -91,7 +91,7 @@ async fn a_frozen_leader_that_wakes_late_writes_nothing_more(world: World<impl M
     }
     world.quiet().await;
     world.cloud.tap().forget();
-    // It wakes with answers in hand, from which it would go on to create what is now deleted.
+    // The old leader wakes with responses pending, and would go on to create what is now deleted.
     frozen.signal(Signal::CONT);
 
     assert!(frozen.failure().await.contains("the Lease was lost"));
@@ -183,7 +183,7 @@ async fn what_changed_while_the_watches_were_down_is_found_and_nothing_else_is_t
     world.quiet().await;
     assert_eq!(world.cloud.tap().calls(), []);
 
-    // A new API server knows no version from before its own start, so the old watches expire.
+    // A restarted API server knows no resourceVersion from before its start, so old watches expire.
     controller.signal(Signal::STOP);
     world.cluster.start_api_server().await;
     world.cluster.delete(&node_path(&leaves)).await;
@@ -239,7 +239,7 @@ async fn expired_aws_credentials_are_fetched_again() {
     world.add_node().await;
     tokio::time::sleep(Duration::from_secs(6)).await;
 
-    // Only a fresh look at the source can fail on this, and then recover from it.
+    // This fails, and then recovers, only if the credentials are read again from their source.
     std::fs::remove_file(&path).unwrap();
     let web = world.create("web", json!({})).await;
     crate::services::condition(&world, &web, "PermissionDenied").await;

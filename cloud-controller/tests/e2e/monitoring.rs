@@ -38,7 +38,7 @@ fn each_metric_that_they_name_exists() {
             || histogram.is_some_and(|name| reference.contains(&format!("| `{name}` | histogram")))
     };
     for file in ["alerts.yaml", "dashboard.json"] {
-        let path = format!("{}/../deploy/monitoring/{file}", env!("CARGO_MANIFEST_DIR"));
+        let path = format!("{}/deploy/monitoring/{file}", env!("CARGO_MANIFEST_DIR"));
         let document: Value =
             serde_saphyr::from_str(&std::fs::read_to_string(path).unwrap()).unwrap();
         assert!(expressions(&document).len() > 5, "{file}");

@@ -97,7 +97,7 @@ async fn members_follow_the_nodes_that_may_be_backends(world: World<impl MockClo
     world.event("web", "UnAvailableLoadBalancer").await;
     let [unready, labelled, tainted] =
         [world.add_node().await, world.add_node().await, world.add_node().await];
-    // Without this one, the tainted Node would be the last that serves, and would stay.
+    // Without this Node, the tainted one would be the last serving backend, and would be kept.
     let other = world.add_node().await;
     world.set_ready(&unready, "False").await;
     world.cluster.patch(&node_path(&unready), &json!({"spec": {"unschedulable": true}})).await;

@@ -1,5 +1,6 @@
 //! Bad input at start-up, where the config comes from, and the reference pages.
 
+use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use cloud_mocks::aws::MockAws;
@@ -150,11 +151,40 @@ fn help_leads_with_the_flags_that_matter() {
 }
 
 #[test]
+fn each_help_fits_one_screen_and_says_where_the_other_flags_are() {
+    let commands = "plan doctor orphans node-manager csi completions reference version".split(' ');
+    let mut lines = vec![vec!["--help"], vec!["-h"], vec!["help"]];
+    lines.extend(commands.flat_map(|command| [vec![command, "--help"], vec!["help", command]]));
+    let mut commands: Vec<_> = lines.iter().map(|line| (bare(), &line[..])).collect();
+    for name in ["cloud-node-manager", "aws-ebs-csi-driver", "azurediskplugin", "azurefileplugin"] {
+        let mut command = bare();
+        command.arg0(name);
+        commands.push((command, &["--help"]));
+    }
+
+    for (mut command, arguments) in commands {
+        let help = cloud_mocks::process::run(command.args(arguments));
+
+        assert!(help.lines().count() <= 40, "{help}");
+        assert!(help.lines().all(|line| line.chars().count() <= 100), "{help}");
+        assert!(help.contains("`cloud-controller reference flags`"), "{help}");
+    }
+}
+
+#[test]
+fn version_is_a_command_and_a_flag() {
+    for argument in ["version", "--version"] {
+        let printed = cloud_mocks::process::run(bare().arg(argument));
+        assert_eq!(printed, format!("cloud-controller {}\n", env!("CARGO_PKG_VERSION")));
+    }
+}
+
+#[test]
 fn the_reference_pages_are_what_the_code_says() {
     for page in ["flags", "config", "annotations", "metrics", "storage"] {
         let made =
             String::from_utf8(bare().args(["reference", page]).output().unwrap().stdout).unwrap();
-        let path = format!("{}/../docs/reference/{page}.md", env!("CARGO_MANIFEST_DIR"));
+        let path = format!("{}/docs/reference/{page}.md", env!("CARGO_MANIFEST_DIR"));
         assert!(
             std::fs::read_to_string(&path).unwrap() == made,
             "{path} is stale: run `make reference`"

@@ -65,7 +65,7 @@ fn varied(prefix: &str) -> Vec<(String, Value)> {
     all.map(|(name, overlay)| (format!("{prefix}-{name}"), overlay)).into()
 }
 
-/// Every API that Go can call leads to the fake, and it has no need of instance metadata.
+/// A config that points every API that Go can call at the fake, and needs no instance metadata.
 fn config(cloud: &MockAws) -> String {
     cloud.config_overriding(&["ec2", "elasticloadbalancing", "autoscaling", "kms", "sts"])
 }
@@ -152,7 +152,7 @@ async fn we_take_over_from_go_without_a_write_and_go_takes_it_back() {
     until("Go has been through every Service", async || ensured() >= services.len()).await;
     let now = world.cloud.snapshot();
     assert_eq!(Vec::from_iter(handed_back.difference(&now)), [""; 0]);
-    // This release adds rules for probes even where all the world is admitted.
+    // This Go release adds health check rules even where all sources are already allowed.
     let added = now.difference(&handed_back).filter(|line| !line.contains("rule/nlb/health="));
     assert_eq!(Vec::from_iter(added), [""; 0]);
     delete_all(&world, &[services.remove(7), services.remove(2)]).await;

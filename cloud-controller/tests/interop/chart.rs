@@ -10,7 +10,7 @@ use cloud_mocks::programs;
 use cloud_mocks::world::{UNINITIALIZED, World};
 use serde_json::{Value, json};
 
-const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/deploy/chart");
 const APPS: &str = "/apis/apps/v1/namespaces/kube-system";
 
 fn helm(cluster: &TestCluster, verb: &[&str], values: &Value) {
@@ -30,10 +30,7 @@ fn texts(list: &Value) -> Vec<String> {
 #[ignore = "needs a peer: make interop"]
 async fn every_variant_passes_lint_and_the_api_server_and_names_only_flags_that_exist() {
     let cluster = TestCluster::start().await;
-    let csi = |file| {
-        let sidecars = json!({"repository": "example.com/sidecars"});
-        json!({"disk": {"enabled": true, "snapshots": true}, "file": {"enabled": file, "snapshots": true, "inlineVolumes": true}, "sidecars": sidecars, "configOnNodes": file})
-    };
+    let csi = |file| json!({"disk": {"enabled": true, "snapshots": true}, "file": {"enabled": file, "snapshots": true, "inlineVolumes": true}, "configOnNodes": file});
     for (values, workloads) in [
         (json!({}), 1),
         (json!({"csi": csi(false), "cloudConfig": {"hostPath": "/etc/kubernetes/cloud.conf"}}), 3),
@@ -73,7 +70,7 @@ async fn the_values_for_pods_reach_each_deployment() {
         "affinity": {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}},
         "extraVolumes": [{"name": "ca", "emptyDir": {}}],
         "extraVolumeMounts": [{"name": "ca", "mountPath": "/ca"}],
-        "podDisruptionBudget": {"enabled": true},
+        "podDisruptionBudget": {"enabled": true}, "replicas": 2,
     });
 
     helm(&cluster, &["install", "cloud-controller"], &values);
@@ -92,6 +89,32 @@ async fn the_values_for_pods_reach_each_deployment() {
         let mounts = spec["containers"][0]["volumeMounts"].as_array().unwrap();
         assert!(mounts.contains(&values["extraVolumeMounts"][0]));
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a peer: make interop"]
+async fn a_deployment_keeps_an_old_replica_unless_that_would_block_its_only_node() {
+    let cluster = TestCluster::start().await;
+    let max_unavailable = async |replicas: u32| {
+        helm(&cluster, &["upgrade", "--install", "cc"], &json!({"replicas": replicas}));
+        let mut spec = cluster.get(&format!("{APPS}/deployments/cc")).await.unwrap()["spec"].take();
+        assert_eq!(spec["replicas"], replicas);
+        spec["strategy"]["rollingUpdate"]["maxUnavailable"].take()
+    };
+    let add_node = async |name: &str, role: &str| {
+        let labels = json!({format!("node-role.kubernetes.io/{role}"): ""});
+        cluster
+            .create("/api/v1/nodes", &json!({"metadata": {"name": name, "labels": labels}}))
+            .await
+    };
+
+    add_node("first", "control-plane").await;
+    add_node("worker", "node").await;
+    assert_eq!(max_unavailable(2).await, "100%");
+    add_node("second", "control-plane").await;
+    assert_eq!(max_unavailable(2).await, 1);
+    assert_eq!(max_unavailable(3).await, 2);
+    assert_eq!(max_unavailable(0).await, 1);
 }
 
 #[test]
@@ -122,9 +145,8 @@ async fn with_its_own_flags_and_role_it_starts_a_cluster_of_one_unready_node_and
     let (world, port) = (World::new(crate::BINARY, MockAws::start().await).await, free_port());
     let values = json!({"clusterName": "prod", "clusterCIDR": "10.244.0.0/16", "port": port});
     helm(&world.cluster, &["install", "cloud-controller"], &values);
-    let deployment =
-        world.cluster.get(&format!("{APPS}/deployments/cloud-controller")).await.unwrap();
-    let pod = &deployment["spec"]["template"]["spec"];
+    let manager = world.cluster.get(&format!("{APPS}/daemonsets/cloud-controller")).await.unwrap();
+    let pod = &manager["spec"]["template"]["spec"];
     let taints =
         [UNINITIALIZED, "node.kubernetes.io/not-ready", "node-role.kubernetes.io/control-plane"];
     assert!(

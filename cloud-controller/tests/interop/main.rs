@@ -7,5 +7,6 @@ mod aws;
 mod azure;
 mod chart;
 mod lease;
+mod orphans;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cloud-controller");

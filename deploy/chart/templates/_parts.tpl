@@ -119,7 +119,7 @@ subjects:
 {{- define "cc.sidecar" -}}
 {{- $images := .root.Values.csi.sidecars -}}
 - name: {{ .name }}
-  image: {{ printf "%s/%s" (required "set csi.sidecars.repository: see docs/storage.md" $images.repository) (get $images .name) | quote }}
+  image: {{ printf "%s/%s" ($images.repository | default "registry.k8s.io/sig-storage") (get $images .name) | quote }}
   {{- include "cc.confined" . | nindent 2 }}
   env: {{- include "cc.apiServerEnv" .root | nindent 4 }}
   volumeMounts:
@@ -131,6 +131,32 @@ subjects:
 {{/* Not empty if the manager is installed. An upgrade with --reuse-values may lack the value. */}}
 {{- define "cc.hasManager" -}}
 {{- if dig "manager" "enabled" true .Values.AsMap }}true{{ end }}
+{{- end }}
+
+{{/* The replicas of each Deployment. */}}
+{{- define "cc.replicas" -}}
+{{- if kindIs "invalid" .Values.replicas }}2{{ else }}{{ .Values.replicas }}{{ end }}
+{{- end }}
+
+{{/* A DaemonSet follows the control plane as it grows, and leaves no replica Pending. */}}
+{{- define "cc.managerKind" -}}
+{{- $onControlPlane := hasKey (.Values.nodeSelector | default dict) "node-role.kubernetes.io/control-plane" }}
+{{- and $onControlPlane (kindIs "invalid" .Values.replicas) | ternary "DaemonSet" "Deployment" }}
+{{- end }}
+
+{{/*
+For the manager's Deployment: one old replica runs until a new one is ready. Where only one node
+matches, the rollout could then never start, so there the old replica stops first.
+*/}}
+{{- define "cc.maxUnavailable" -}}
+{{- $matching := 0 }}
+{{- range $node := (lookup "v1" "Node" "" "").items }}
+{{- $labels := $node.metadata.labels | default dict }}
+{{- if eq (toJson $labels) (toJson (mergeOverwrite (deepCopy $labels) ($.Values.nodeSelector | default dict))) }}
+{{- $matching = add1 $matching }}
+{{- end }}
+{{- end }}
+{{- if eq (int $matching) 1 }}100%{{ else }}{{ max 1 (sub (int (include "cc.replicas" .)) 1) }}{{ end }}
 {{- end }}
 
 {{/* The items of `volumeMounts` for a container that talks to the cloud. */}}
@@ -148,7 +174,7 @@ subjects:
 {{- end }}
 {{- end }}
 
-{{/* Where a Deployment's Pods run. It ends within `tolerations`, so that more can follow. */}}
+{{/* Where the manager and the CSI controllers run. It ends within `tolerations`, so that more can follow. */}}
 {{- define "cc.scheduling" -}}
 priorityClassName: {{ dig "priorityClassName" "system-cluster-critical" .Values.AsMap | quote }}
 nodeSelector: {{- toYaml .Values.nodeSelector | nindent 2 }}

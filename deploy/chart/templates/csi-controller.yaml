@@ -27,7 +27,7 @@ metadata:
   namespace: {{ $.Release.Namespace }}
   labels: {{- include "cc.labels" $ | nindent 4 }}
 spec:
-  replicas: {{ $.Values.replicas }}
+  replicas: {{ include "cc.replicas" $ }}
   selector:
     matchLabels:
       {{- include "cc.labels" $ | nindent 6 }}
@@ -60,6 +60,11 @@ spec:
             {{- include "cc.configArg" $ | nindent 12 }}
             {{- with (get $.Values.csi $kind).extraArgs }}{{ toYaml . | nindent 12 }}{{ end }}
           env: {{- include "cc.env" $ | nindent 12 }}
+          # So that a rollout stops at a driver that cannot start.
+          readinessProbe:
+            httpGet: {path: /healthz, port: 9808}
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {path: /healthz, port: 9808}
             initialDelaySeconds: 10

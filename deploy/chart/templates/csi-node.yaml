@@ -53,6 +53,11 @@ spec:
             preStop:
               exec:
                 command: [cloud-controller, csi, --mode=pre-stop, --driver={{ $kind }}, --cloud-provider={{ $.Values.provider }}]
+          # So that a rollout stops at the first node on which the driver cannot start.
+          readinessProbe:
+            httpGet: {host: 127.0.0.1, path: /healthz, port: {{ $port }}}
+            periodSeconds: 5
+            timeoutSeconds: 5
           livenessProbe:
             httpGet: {host: 127.0.0.1, path: /healthz, port: {{ $port }}}
             initialDelaySeconds: 10

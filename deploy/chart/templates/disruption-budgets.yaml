@@ -1,6 +1,8 @@
 {{- if (.Values.podDisruptionBudget).enabled }}
 {{- $components := include "cc.drivers" . | fromJson | keys }}
-{{- if include "cc.hasManager" . }}{{ $components = append $components "manager" }}{{ end }}
+{{- if and (include "cc.hasManager" .) (eq (include "cc.managerKind" .) "Deployment") }}
+{{- $components = append $components "manager" }}
+{{- end }}
 {{- range sortAlpha $components }}
 ---
 apiVersion: policy/v1

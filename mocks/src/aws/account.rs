@@ -28,7 +28,7 @@ pub(super) struct Instance {
     pub hardware: Hardware,
 }
 
-/// What an instance is made of.
+/// The type, network interfaces and placement of an instance.
 #[derive(Clone, PartialEq)]
 pub struct Hardware {
     /// Its type.
@@ -84,7 +84,7 @@ pub(super) struct Subnet {
     pub ipv6_cidr: String,
     pub public: bool,
     pub free_addresses: u32,
-    /// Whether it lies on an Outpost, which takes neither kind of load balancer.
+    /// Whether it is on an Outpost, which supports neither classic load balancers nor NLBs.
     pub on_outpost: bool,
 }
 
@@ -95,11 +95,11 @@ pub(super) type Rule = (String, i32, i32, String);
 pub(super) struct Group {
     pub name: String,
     pub description: String,
-    /// With their descriptions.
+    /// The rules, each with its description.
     pub rules: BTreeMap<Rule, Option<String>>,
 }
 
-/// A load balancer of either kind. Settings are kept as the parameters that set them.
+/// A classic load balancer or an NLB. Settings are stored as the API parameters that set them.
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct LoadBalancer {
     pub hostname: String,
@@ -108,7 +108,7 @@ pub(super) struct LoadBalancer {
     pub groups: Vec<String>,
     pub attributes: Query,
     pub listeners: BTreeMap<u16, Query>,
-    /// This and the next seven are network only.
+    /// This field and the next seven are for NLBs only.
     pub arn: String,
     pub is_in_other_vpc: bool,
     /// Until when it is `provisioning`.
@@ -120,7 +120,7 @@ pub(super) struct LoadBalancer {
     /// By port, the certificates that were added to a listener, and its attributes that were set.
     pub certificates: BTreeMap<u16, BTreeSet<String>>,
     pub listener_attributes: BTreeMap<u16, Query>,
-    /// This and the rest are classic only.
+    /// This field and the rest are for classic load balancers only.
     pub probe: Query,
     pub members: BTreeSet<String>,
     pub draining: BTreeMap<String, Draining>,
@@ -173,13 +173,13 @@ pub(super) struct Account {
     pub domain: &'static str,
     /// How long a state such as `provisioning` or `initial` lasts.
     pub slow_states: Duration,
-    /// Whether a target group's members are probed only while a listener uses it.
+    /// Whether a target group's targets get health checks only while a listener uses it.
     pub probes_attached_only: bool,
     /// Whether the account has had a load balancer, and so has ELB's service-linked role.
     pub has_elb_role: bool,
-    /// While a read is served, how old it is for each resource.
+    /// During a read, how stale it is for each resource.
     pub ages: BTreeMap<String, Duration>,
-    /// For how long a deleted load balancer holds its groups, and until when each is held.
+    /// How long a deleted load balancer keeps its security groups in use. `held` has the end times.
     pub release_delay: Duration,
     pub held: BTreeMap<String, Instant>,
     /// By address, whether each Fargate task runs.
@@ -190,7 +190,7 @@ pub(super) struct Account {
     pub groups: BTreeMap<String, Group>,
     /// By table, the instance for each destination.
     pub routes: BTreeMap<String, BTreeMap<String, String>>,
-    /// Both kinds go by name, and target groups by ARN.
+    /// Classic load balancers and NLBs are keyed by name, and target groups by ARN.
     pub classic: BTreeMap<String, LoadBalancer>,
     pub network: BTreeMap<String, LoadBalancer>,
     pub target_groups: BTreeMap<String, TargetGroup>,
@@ -200,7 +200,8 @@ pub(super) struct Account {
 }
 
 impl Account {
-    /// A VPC whose subnets show each way of being tagged. The smallest ID is another cluster's.
+    /// A VPC whose subnets cover each way of tagging. The subnet with the lowest ID is another
+    /// cluster's.
     pub fn new() -> Self {
         let mut account = Self {
             page_size: 1000,
@@ -241,7 +242,8 @@ impl Account {
         account
     }
 
-    /// Whether `moment` has come for the resource `id`, as the current read sees it.
+    /// Whether `moment` has passed for the resource `id`, as seen by the current, possibly stale,
+    /// read.
     pub fn has_come(&self, moment: Instant, id: &str, now: Instant) -> bool {
         moment + self.ages.get(id).copied().unwrap_or_default() <= now
     }

@@ -1,4 +1,4 @@
-//! What an administrator would do to the account, and look up in it.
+//! Test helpers that change and inspect the account as an administrator would.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use crate::cloud::{CLUSTER, Machine};
 use crate::inspect::cloud_name;
 
 impl MockAws {
-    /// A cloud config that needs no instance metadata, and leads each of `services` here.
+    /// A cloud config that needs no instance metadata, and points each of `services` at this fake.
     pub fn config_overriding(&self, services: &[&str]) -> String {
         let mut text = format!(
             "[Global]\nZone = {}\nVPC = {VPC}\nSubnetID = subnet-0001\nKubernetesClusterID = {CLUSTER}\n",
@@ -69,7 +69,7 @@ impl MockAws {
         instance.groups = groups.iter().map(|&id| id.into()).collect();
     }
 
-    /// Changes what an instance is made of.
+    /// Changes an instance's [`Hardware`].
     pub fn equip(&self, machine: &Machine, edit: impl FnOnce(&mut Hardware)) {
         let account = &mut self.wire.state().account;
         edit(&mut account.instances.get_mut(instance_id(machine)).unwrap().hardware);
@@ -91,7 +91,7 @@ impl MockAws {
         self.wire.state().account.routes[table].keys().cloned().collect()
     }
 
-    /// Deletes every load balancer, and none of their companions.
+    /// Deletes every load balancer, but none of the related resources such as target groups.
     pub fn delete_balancers(&self) {
         let account = &mut self.wire.state().account;
         account.classic.clear();
@@ -108,7 +108,7 @@ impl MockAws {
         self.wire.state().account.subnets.get_mut(subnet).unwrap().ipv6_cidr.clear();
     }
 
-    /// Makes a network load balancer and its target groups those of another VPC.
+    /// Moves an NLB and its target groups to another VPC.
     pub fn move_to_other_vpc(&self, name: &str) {
         let account = &mut self.wire.state().account;
         let lb = account.network.get_mut(name).unwrap();
@@ -138,12 +138,13 @@ impl MockAws {
         account.network.get_mut(&cloud_name(uid)).unwrap().has_endpoint_service = exists;
     }
 
-    /// Has targets be `unused` until a listener forwards to their group, and `initial` from then.
+    /// Makes targets `unused` until a listener forwards to their target group, and then `initial`.
     pub fn probe_attached_groups_only(&self) {
         self.wire.state().account.probes_attached_only = true;
     }
 
-    /// Has the interfaces of a deleted load balancer hold its security groups for this long.
+    /// Makes a deleted load balancer's network interfaces keep its security groups in use this
+    /// long.
     pub fn set_release_delay(&self, delay: Duration) {
         self.wire.state().account.release_delay = delay;
     }
@@ -153,8 +154,8 @@ impl MockAws {
         self.wire.state().account.domain = domain;
     }
 
-    /// Every setting of the load balancers, their companions and the routes, one to a line, as in
-    /// `classic <name>: probe Interval=10`.
+    /// Every setting of the load balancers, their related resources and the routes, one per line,
+    /// as in `classic <name>: probe Interval=10`.
     pub fn snapshot(&self) -> BTreeSet<String> {
         self.wire.state().account.snapshot()
     }

@@ -1,10 +1,10 @@
-//! The token buckets of "Request throttling for the Amazon EC2 API" and of its twin for ELB.
+//! The token buckets of "Request throttling for the Amazon EC2 API" and of the same page for ELB.
 
 use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
-/// The name of an action's bucket within its API, its size, and its refill in a second.
+/// The name of an action's bucket within its API, its size, and its refill rate per second.
 fn bucket<'a>(api: &str, action: &'a str) -> (&'a str, f64, f64) {
     let reads = action.starts_with("Describe");
     if api == "ec2" {

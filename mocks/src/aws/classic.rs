@@ -35,7 +35,7 @@ impl Account {
             .try_for_each(|id| require(self.groups.contains_key(id), "InvalidSecurityGroup", id))
     }
 
-    /// A load balancer needs room in each subnet that it enters.
+    /// A load balancer needs free IP addresses in each subnet that it is added to.
     pub(super) fn check_room(&self, subnets: &[String]) -> Answer<()> {
         subnets.iter().try_for_each(|id| {
             let full = self.subnets.get(id).is_some_and(|subnet| subnet.free_addresses < 8);

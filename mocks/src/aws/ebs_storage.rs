@@ -1,4 +1,4 @@
-//! The fake's volumes as tests see and disturb them.
+//! Test helpers that inspect the fake's volumes and inject faults.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,17 +10,18 @@ use crate::cloud::{Machine, MockCloud};
 use crate::storage::{MockStorage, StoredDisk};
 
 impl MockAws {
-    /// Has every attachment under this device name stay `attaching` until it is detached.
+    /// Makes every attachment with this device name stay `attaching` until it is detached.
     pub fn stick_device_name(&self, name: &str) {
         self.wire.state().account.ebs.stuck_names.insert(name.into());
     }
 
-    /// Has the next modification of a volume be accepted, and then end as `failed`.
+    /// Makes the next modification of a volume be accepted, and then end as `failed`.
     pub fn fail_next_modification(&self) {
         self.wire.state().account.ebs.next_modification_fails = true;
     }
 
-    /// Creates a volume as another program would, from the parameters of CreateVolume. Gives its id.
+    /// Creates a volume as another program would, from the parameters of CreateVolume. Returns its
+    /// id.
     pub fn create_volume(&self, parameters: &[(&str, &str)]) -> String {
         self.as_another_program("CreateVolume", parameters)["volumeId"].as_str().unwrap().into()
     }
@@ -39,7 +40,7 @@ impl MockAws {
         answer.and_then(Result::ok).unwrap_or_else(|| panic!("EC2 refuses {action}"))
     }
 
-    /// Has a volume fail its status checks.
+    /// Makes a volume fail its status checks.
     pub fn impair_volume(&self, id: &str) {
         self.wire.state().account.ebs.impaired.insert(id.into());
     }

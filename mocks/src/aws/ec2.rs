@@ -277,7 +277,7 @@ impl Account {
         require(is_valid, code, &from).map(|()| from)
     }
 
-    /// All or nothing.
+    /// Edits a security group's rules atomically: all of them or none.
     fn edit_rules(&mut self, action: &str, q: &Query) -> Answer<()> {
         let id = q.need("GroupId")?;
         let mut group =

@@ -1,4 +1,4 @@
-//! The front door of the fake: routing, IAM, rate limits and lagging reads.
+//! The fake's request handling: routing, IAM, rate limits and stale reads.
 
 use std::collections::BTreeSet;
 
@@ -43,12 +43,12 @@ impl FakeAws {
         }
     }
 
-    /// Changes the account from outside. Reads lag behind this as behind a write.
+    /// Changes the account out of band. Reads lag behind this as they do behind a write.
     pub(super) fn change<R>(&mut self, edit: impl FnOnce(&mut Account) -> R) -> R {
         self.history.write(&mut self.account, None, Instant::now(), edit)
     }
 
-    /// The refusal of a request that the policy does not allow.
+    /// The error response, if the policy does not allow the request.
     fn deny(&self, api: &str, action: &str, q: &Query) -> Option<Response> {
         let policy = self.policy.as_ref()?;
         let needed = self.account.permissions(api, action, q);

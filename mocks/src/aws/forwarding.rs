@@ -19,7 +19,7 @@ fn number<T: std::str::FromStr>(settings: &Query, name: &str) -> T {
     settings.text(name).parse().unwrap_or_else(|_| panic!("{name} is not a number"))
 }
 
-/// From a target such as `TCP:30080` or `HTTP:10256/healthz`.
+/// Parses a health check target such as `TCP:30080` or `HTTP:10256/healthz`.
 fn classic_health_check(probe: &Query) -> HealthCheck {
     let target = probe.text("Target");
     let (_, rest) = target.split_once(':').unwrap();

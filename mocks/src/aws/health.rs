@@ -1,4 +1,4 @@
-//! What both kinds of load balancer say about their targets, and how long a target drains.
+//! The target health that classic load balancers and NLBs report, and how long a target drains.
 
 use std::time::Duration;
 
@@ -15,7 +15,8 @@ use crate::harsh::Harshness;
 const NLB_PROPAGATION: Duration = Duration::from_secs(120);
 
 impl Account {
-    /// A time on the clock of the slow states. An account without slow states keeps real times.
+    /// Scales a real duration down in proportion to `slow_states`. If that is zero, it is not
+    /// scaled.
     fn scaled(&self, real: Duration) -> Duration {
         if self.slow_states.is_zero() {
             return real;
@@ -27,7 +28,7 @@ impl Account {
         self.scaled(Duration::from_secs(attributes.text(name).parse().unwrap()))
     }
 
-    /// A target that leaves a target group with these attributes now.
+    /// The draining state of a target that is deregistered now from a group with these attributes.
     pub(super) fn draining_target(&self, attributes: &Query, now: Instant) -> Draining {
         Draining {
             receives_until: now + self.scaled(NLB_PROPAGATION),
@@ -35,7 +36,7 @@ impl Account {
         }
     }
 
-    /// An instance that leaves a classic load balancer with these attributes now.
+    /// The same for an instance of a classic load balancer with these attributes.
     pub(super) fn draining_instance(&self, attributes: &Query, now: Instant) -> Draining {
         let mut listed_until = now;
         if attributes.get("ConnectionDraining.Enabled") == Some("true") {
@@ -93,7 +94,7 @@ impl Account {
         Ok(json!({"TargetHealthDescriptions": targets.collect::<Vec<_>>()}))
     }
 
-    /// A draining instance is `InService`, and only its description tells.
+    /// A draining instance is still `InService`. Only its description shows that it is draining.
     pub(super) fn instance_health(&self, lb: &LoadBalancer, now: Instant) -> Value {
         let target = lb.probe.text("Target");
         let port = target.split([':', '/']).nth(1).unwrap();

@@ -1,4 +1,4 @@
-//! The recent past of each resource, from which lagging reads are served.
+//! The recent versions of each resource, from which stale reads are served.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -96,11 +96,11 @@ impl<T: Clone + PartialEq + Send + 'static> Kind for Past<T> {
     }
 }
 
-/// How old reads are.
+/// How stale reads are.
 #[derive(Default)]
 pub(super) struct Ages {
     pub lag: Lag,
-    /// Whether every read is as old as it can be.
+    /// Whether every read has the maximum lag.
     pub fixed: bool,
 }
 
@@ -138,7 +138,7 @@ impl History {
         Self { ages, kinds }
     }
 
-    /// Forgets the past, and keeps lagging.
+    /// Drops the recorded versions, and keeps the lag settings.
     pub fn clear(&mut self) {
         *self = Self::new(std::mem::take(&mut self.ages));
     }
@@ -160,7 +160,7 @@ impl History {
         result
     }
 
-    /// Shows `read` an account in which each resource has an age of its own.
+    /// Runs `read` on a view of the account in which each resource lags independently.
     pub fn read<R>(
         &mut self,
         account: &mut Account,

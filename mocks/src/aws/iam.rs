@@ -1,4 +1,4 @@
-//! Who calls: signatures, STS, and the policy that existing clusters have.
+//! Caller identity and permissions: signatures, STS, and the policy that existing clusters have.
 
 use serde_json::{Value, json};
 
@@ -85,8 +85,8 @@ impl MockAws {
         self.allow_only(published());
     }
 
-    /// The published actions under conditions like those of kOps' and EKS' policies: only what has
-    /// the tag `key=value` may be changed, and what is made must get it at once.
+    /// Allows the published actions under conditions like those in the kOps and EKS policies: only
+    /// resources with the tag `key=value` may be changed, and new ones must get it at creation.
     pub fn enforce_tag_scoped_policy(&self, key: &str, value: &str) {
         let tagged = |prefix: &str| json!({"StringEquals": {format!("aws:{prefix}/{key}"): value}});
         let creates =
@@ -121,7 +121,8 @@ impl MockAws {
         self.wire.state().role = Some([arn, source_account, source_arn].map(str::to_owned));
     }
 
-    /// Who has signed requests since this was last asked, as in `made-up-key us-east-1 ec2`.
+    /// Who has signed requests since the last call of this method, as in
+    /// `made-up-key us-east-1 ec2`.
     pub fn take_signers(&self) -> Vec<String> {
         std::mem::take(&mut self.wire.state().signers).into_iter().collect()
     }

@@ -1,4 +1,4 @@
-//! The fake account as the fault search sees and disturbs it.
+//! Lets the fault search inspect and tamper with the fake account.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +30,7 @@ impl MockAws {
 }
 
 impl Account {
-    /// A saved account comes from another clock, on which its states had ended.
+    /// A saved account's deadlines are from another clock, on which its slow states had ended.
     fn end_slow_states(&mut self, now: Instant) {
         self.network.values_mut().for_each(|lb| lb.active_at = None);
         for group in self.target_groups.values_mut() {
@@ -39,8 +39,8 @@ impl Account {
         }
     }
 
-    /// The hash in a target group's name is of the probe that it was made with, which another
-    /// history of the same Service does not share. Its protocol and port stand in for that.
+    /// A target group's name has a hash of the health check that it was created with, which can
+    /// differ between histories of the same Service. So its protocol and port replace the hash.
     fn target_group_name(&self, arn: &str) -> String {
         let settings = &self.target_groups[arn].settings;
         if let Some(resource) = self.resource_tag(arn) {
@@ -59,12 +59,12 @@ impl Account {
                 && group.settings.text("TargetGroupName").starts_with(&format!("{prefix}-"))
                 && other.as_str() < arn
         };
-        // A second one of the same kind must show as a fact of its own.
+        // A duplicate target group must show up as a separate fact.
         let twins = "+".repeat(self.target_groups.iter().filter(same).count());
         format!("{prefix}-{}{}{twins}", settings.text("Protocol"), settings.text("Port"))
     }
 
-    /// What aws-load-balancer-controller knows a target group by, with its cluster.
+    /// The tags by which aws-load-balancer-controller identifies a target group and its cluster.
     fn resource_tag(&self, arn: &str) -> Option<String> {
         let tags: BTreeMap<_, _> = self.tags_of(arn).into_iter().collect();
         Some(format!(
@@ -110,7 +110,8 @@ impl Account {
             say(format!("{kind} {name}"), id, self.details(lb));
         }
         for (arn, group) in &self.target_groups {
-            // Such a group keeps the port that it was made with, and only its targets' ports count.
+            // Such a target group keeps the port it was created with. Only its targets' ports
+            // matter.
             let has_idle_port = self.resource_tag(arn).is_some();
             let counts = |key: &str| key != "TargetGroupName" && !(key == "Port" && has_idle_port);
             let pairs =
@@ -163,7 +164,7 @@ impl Account {
         made["TargetGroups"][0]["TargetGroupArn"].as_str().unwrap().into()
     }
 
-    /// The groups whose rules say who the clients of the load balancer are.
+    /// The security groups whose rules decide which clients may reach the load balancer.
     fn firewalls(lb: &LoadBalancer) -> Vec<String> {
         if lb.groups.is_empty() { vec![NODE_GROUP.into()] } else { lb.groups.clone() }
     }

@@ -14,7 +14,7 @@ const ALPN: &str = "AlpnPolicy.member.1";
 const CERTIFICATE: &str = "Certificates.member.1.CertificateArn";
 const IDLE_TIMEOUT: &str = "tcp.idle_timeout.seconds";
 
-/// Each call takes exactly one.
+/// Each call takes exactly one certificate.
 fn check_certificate(q: &Query) -> Answer<String> {
     let arn = q.need(CERTIFICATE)?;
     require(q.structs("Certificates.member").len() == 1, "ValidationError", "one certificate")?;

@@ -1,4 +1,4 @@
-//! What EC2 tells of instances and of the interfaces of Fargate tasks.
+//! What EC2 reports about instances and the network interfaces of Fargate tasks.
 
 use serde_json::json;
 
@@ -15,8 +15,8 @@ fn interface(instance: &str, nic: &Interface) -> serde_json::Value {
 }
 
 impl Account {
-    /// The instance whose primary interface the request names, by its own ID or, if the instance
-    /// has no other, by the instance's.
+    /// The instance whose primary network interface the request names: by the interface's ID, or by
+    /// the instance's ID if it has only one interface.
     pub(super) fn owner_of_interface(&self, q: &Query) -> Answer<String> {
         if let Some(nic) = q.get("NetworkInterfaceId") {
             let owner = self.instances.keys().find(|id| interface_id(id, 0) == nic);

@@ -17,9 +17,9 @@ pub enum Metadata {
     /// Version 2 alone: every request needs a token.
     #[default]
     TokenRequired,
-    /// Version 1 alone, as behind a proxy that knows no tokens.
+    /// Version 1 alone, as behind a proxy that does not support tokens.
     NoTokens,
-    /// Both, but the answer with the token is dropped on its way, as with a hop limit of 1.
+    /// Both, but the token response is dropped in transit, as with a hop limit of 1.
     TokenDropped,
 }
 
@@ -61,7 +61,7 @@ impl Account {
             "placement/region" => REGION,
             "placement/availability-zone" => self.instances[id].zone,
             "network/interfaces/macs/" => "02:00:00:00:00:01/",
-            // It was started with one disk of the user's and one of a CSI driver's.
+            // The instance was launched with one volume from the user and one from a CSI driver.
             "block-device-mapping/" => "ami\nebs1\nebs2\nroot",
             "block-device-mapping/ebs1" => "sdf",
             "block-device-mapping/ebs2" => "xvdaa",

@@ -101,7 +101,7 @@ impl MockAws {
 }
 
 impl MockCloud for MockAws {
-    /// A policy that was set before stays.
+    /// Keeps an IAM policy that was set earlier.
     fn make_harsh(&self, harshness: Harshness) {
         self.limit_rates();
         self.set_slow_states(harshness.slow_states);

@@ -127,7 +127,8 @@ fn subjects(action: &str, q: &Query) -> Vec<String> {
 }
 
 impl Account {
-    /// All that the caller of a request needs, the actions that AWS takes in its name included.
+    /// Every permission that a request needs, including actions that AWS takes on the caller's
+    /// behalf.
     pub(super) fn permissions(&self, api: &str, action: &str, q: &Query) -> Vec<Permission> {
         let (service, tagging) = if api == "ec2" { (api, "CreateTags") } else { (ELB, "AddTags") };
         let name = format!("{service}:{action}");

@@ -17,7 +17,7 @@ pub(super) enum Problem {
     Unknown(String),
 }
 
-/// Refuses the request unless `holds`.
+/// Rejects the request unless `holds` is true.
 pub(super) fn require(holds: bool, code: &'static str, about: impl ToString) -> Answer<()> {
     holds.then_some(()).ok_or_else(|| refused(code, about))
 }
@@ -91,7 +91,7 @@ impl Query {
     }
 }
 
-/// Where the items of a listing have their IDs.
+/// The field that holds the ID in the items of a list response.
 fn id_field(listing: &str) -> &'static str {
     match listing {
         "Certificates" => "/CertificateArn",

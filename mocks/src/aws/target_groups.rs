@@ -97,7 +97,8 @@ impl Account {
         Ok(json!({}))
     }
 
-    /// An address outside of the VPC's subnets must be said to have no zone, and no other may.
+    /// Validates a target. An IP outside the VPC's subnets must be registered with the `all`
+    /// zone, and no other IP may be.
     fn check_member(&self, kind: &Query, target: &Query) -> Answer<()> {
         let id = target.text("Id");
         if kind.get("TargetType") != Some("ip") {
@@ -119,7 +120,7 @@ impl Account {
         require(is_inside != has_no_zone, "ValidationError", format!("the zone of {id} is wrong"))
     }
 
-    /// A listener is about to forward to the group.
+    /// Called when a listener is about to forward to the target group.
     pub(super) fn attach_group(&mut self, arn: &str, now: Instant) {
         if self.probes_attached_only && self.user_of(arn).is_none() {
             let members = self.target_groups.get_mut(arn).unwrap().members.values_mut();

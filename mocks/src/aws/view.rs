@@ -1,4 +1,4 @@
-//! The fake account as a client or a person finds it.
+//! The fake account as a client or a user sees it.
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -61,11 +61,12 @@ impl Account {
             for ((id, target_port), is_ready) in members {
                 let instance = self.instances.get(id);
                 let name = instance.map_or_else(|| id.to_owned(), Instance::name);
-                // The fake need not be told of each Pod's address.
+                // A Pod IP that the fake does not know is assumed to be in the Nodes' security
+                // group.
                 let groups = self
                     .host_of(id)
                     .map_or_else(|| vec![NODE_GROUP.into()], |it| it.groups.clone());
-                // A network load balancer passes on the client's address, and a classic one does not.
+                // An NLB preserves the client IP, and a classic load balancer does not.
                 let mut admitted = self.admitted(&groups, protocol, target_port.into());
                 admitted.retain(|source| {
                     lb.groups.contains(source) || (group.is_some() && !source.starts_with("sg-"))

@@ -114,7 +114,7 @@ impl Manager {
         }
         default(&mut new["properties"]["creationTime"], jiff::Timestamp::now().to_string());
         self.store.put(path, new, "Succeeded");
-        // An account is accepted with an empty body, and followed through `Location` alone.
+        // Creating an account returns an empty body, and is polled only through `Location`.
         let mut accepted = self.start(request, path, 202, now, false);
         let link = accepted.headers_mut().remove("azure-asyncoperation")?;
         Some(with(
@@ -155,7 +155,7 @@ impl MockAzure {
         self.state().store.all("storageAccounts").cloned().collect()
     }
 
-    /// Replaces the first (0) or the second (1) key of an account, and gives the new one.
+    /// Replaces the first (0) or the second (1) key of an account, and returns the new one.
     pub fn rotate_key(&self, account: &str, index: usize) -> String {
         let mut state = self.state();
         let serial = state.store.next();
@@ -167,7 +167,7 @@ impl MockAzure {
         new
     }
 
-    /// Whether the key opens the account.
+    /// Whether the key is valid for the account.
     pub fn accepts_key(&self, account: &str, key: &str) -> bool {
         self.state().keys(account).iter().any(|it| it["value"] == key)
     }

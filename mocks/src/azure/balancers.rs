@@ -34,7 +34,7 @@ pub(super) fn accept(store: &Store, id: &str, old: &Value, new: &mut Value) -> O
             let properties = child["properties"].as_object_mut().unwrap();
             properties.remove("loadBalancingRules");
             properties.remove("backendIPConfigurations");
-            // An entry that stands for a NIC is read-only.
+            // A backend pool entry that represents a NIC is read-only.
             if let Some(Value::Array(entries)) = properties.get_mut("loadBalancerBackendAddresses")
             {
                 entries.retain(|it| it["properties"]["networkInterfaceIPConfiguration"].is_null());
@@ -108,7 +108,7 @@ pub(super) fn accept(store: &Store, id: &str, old: &Value, new: &mut Value) -> O
     Ok(())
 }
 
-/// A public IP or a member's NIC that has failed stops every write of the load balancer.
+/// A public IP or a backend's NIC in the `Failed` state blocks every write of the load balancer.
 pub(super) fn check_provisioned(store: &Store, id: &str, balancer: &Value) -> Outcome {
     let ips =
         children(balancer, FRONTENDS).iter().map(|it| key(&it["properties"]["publicIPAddress"]));
@@ -134,7 +134,7 @@ fn address(holder: &Value) -> Option<IpAddr> {
 }
 
 impl Store {
-    /// Those that interfaces and frontends have, but for the resource `except`.
+    /// The private IPs that NICs and frontends use, except those of the resource `except`.
     pub(super) fn private_addresses(&self, except: &str) -> BTreeSet<IpAddr> {
         let others = self.resources.values().filter(|other| key(other) != except.to_lowercase());
         let holders = others.flat_map(|other| {

@@ -16,7 +16,7 @@ use crate::cloud::{Machine, MockCloud};
 use crate::storage::{MockStorage, StoredDisk};
 use crate::wire::{Request, Response};
 
-/// The sizes that the fake knows, with the number of data disks that each takes.
+/// The VM sizes that the fake knows, each with its maximum number of data disks.
 const SIZES: [(&str, usize); 3] =
     [("Standard_D4s_v5", 8), ("Standard_D16s_v5", 32), ("Standard_Z2_v9", 12)];
 const SKUS: [&str; 7] = [
@@ -41,7 +41,7 @@ fn is_tunable(disk: &Value) -> bool {
     ["PremiumV2_LRS", "UltraSSD_LRS"].contains(&text(&disk["sku"]["name"]))
 }
 
-/// Drops the disks that a machine's finished operation has detached. Its instance view shows the rest.
+/// Drops the disks that a VM's finished operation has detached. Its instance view lists the rest.
 pub(super) fn end_detaches(machine: &mut Value) {
     if let Some(Value::Array(disks)) = machine.pointer_mut("/properties/storageProfile/dataDisks") {
         disks.retain(|entry| entry["toBeDetached"] != true);
@@ -51,7 +51,7 @@ pub(super) fn end_detaches(machine: &mut Value) {
     }
 }
 
-/// What `managedBy` calls a machine. For an instance of a scale set, that is not its ID.
+/// The VM's name in a disk's `managedBy`. For a VMSS instance, that differs from its ID.
 fn manager_name(machine: &Value) -> String {
     let (collection, _) = text(&machine["id"]).rsplit_once('/').unwrap();
     format!("{collection}/{}", text(&machine["name"]))
@@ -66,7 +66,7 @@ pub(super) fn merge(base: &mut Value, patch: &Value) {
 }
 
 impl Manager {
-    /// `None` if the request is not one that is particular to disks.
+    /// `None` if the request is not specific to disks.
     pub(super) fn serve_disks(
         &mut self,
         request: &Request,
@@ -172,7 +172,7 @@ impl Manager {
         })
     }
 
-    /// A snapshot takes as long to reach another region as slow states last.
+    /// Completes snapshot copies to another region, which take as long as `slow_states`.
     fn end_copies(&mut self, now: Instant) {
         for (id, began) in &self.disks_written {
             if id.contains("/snapshots/")
@@ -184,7 +184,7 @@ impl Manager {
         }
     }
 
-    /// Brings each disk's `managedBy` in line with the machines.
+    /// Updates each disk's `managedBy` to match the VMs' data disks.
     fn note_holders(&mut self) {
         for id in Vec::from_iter(self.store.all("disks").map(key)) {
             let holders =

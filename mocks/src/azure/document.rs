@@ -1,4 +1,4 @@
-//! Small pieces of ARM's JSON: texts, lists, IDs and errors.
+//! Helpers for ARM's JSON: strings, lists, IDs and errors.
 
 use serde_json::{Value, json};
 
@@ -16,7 +16,7 @@ impl Refused {
     }
 }
 
-/// Refuses with 400 unless `holds`.
+/// Rejects the request with 400 unless `holds` is true.
 pub(super) fn require(holds: bool, code: &'static str, about: &str) -> Outcome {
     if holds {
         Ok(())

@@ -33,7 +33,7 @@ pub struct Entry {
     pub content: String,
     /// Its owner, group and mode, which only an NFS share shows.
     pub access: [String; 3],
-    /// When the copy that fills it ends, if one does.
+    /// When the server-side copy into this file ends, if there is one.
     copied: Option<Instant>,
 }
 
@@ -72,7 +72,7 @@ impl Entry {
     }
 }
 
-/// Entries by their path. That of the root is empty.
+/// Entries by their path. The root's path is empty.
 pub(super) type Tree = BTreeMap<String, Entry>;
 
 const ACCESS: [&str; 3] = ["x-ms-owner", "x-ms-group", "x-ms-mode"];
@@ -160,7 +160,7 @@ impl Manager {
         Ok(Some(response))
     }
 
-    /// What Copy File makes of its source. One in another account needs a SAS.
+    /// The entry that Copy File creates from its source. A source in another account needs a SAS.
     fn copy(&mut self, request: &Request, now: Instant) -> Outcome<Entry> {
         let unverified = |status| refused(status, "CannotVerifyCopySource");
         let url = header(request, "x-ms-copy-source").and_then(|url| url::Url::parse(url).ok());

@@ -25,7 +25,7 @@ const PROPERTIES: [(&str, &str); 6] = [
     ("x-ms-share-provisioned-bandwidth-mibps", "provisionedBandwidthMibps"),
 ];
 
-/// What storage accounts hold beside their resources.
+/// The keys and files of storage accounts, which are not ARM resources.
 #[derive(Default)]
 pub(super) struct Files {
     /// By account, the keys that have been rotated.
@@ -174,7 +174,7 @@ impl Manager {
             }
             let mut share = properties(request);
             share["properties"]["metadata"] = metadata(request);
-            // The Go driver knows a full account by this answer.
+            // The Go driver recognises a full account by this response.
             let full = |it: Refused| if it.1 == ACCOUNT_IS_FULL { no_share() } else { it };
             return self.save_share(id, &share).map(|_| Some(answer(201, ""))).map_err(full);
         }

@@ -51,8 +51,8 @@ fn health_check(probe: &Value) -> HealthCheck {
 }
 
 impl Store {
-    /// Whether it allows, and the source, of each inbound NSG rule for a TCP destination, by
-    /// priority and followed by Azure's default rules.
+    /// The inbound NSG rules for a TCP destination, each as whether it allows and its source. They
+    /// are in priority order, followed by Azure's default rules.
     fn inbound_rules(&self, ip: Ipv4Addr, port: u16) -> Vec<(bool, String)> {
         let mut found = Vec::new();
         for rule in self.security_rules() {
@@ -124,7 +124,7 @@ impl Store {
 }
 
 impl MockAzure {
-    /// Makes the fake name `origin` as its address, for callers that reach it through a relay.
+    /// Makes the fake advertise `origin` as its address, for callers that reach it through a relay.
     pub fn set_origin(&self, origin: &str) {
         self.state().origin = origin.into();
     }

@@ -12,7 +12,7 @@ use crate::wire::Response;
 #[derive(Default)]
 pub(super) struct Health {
     pub probes: Probes,
-    /// The result of each query, and when it is ready. It shows the moment of the query.
+    /// When each query's result is ready, and the result, which shows the state at query time.
     results: Vec<(Instant, Value)>,
 }
 
@@ -29,7 +29,7 @@ impl Manager {
         let (pool, stopped) = (key(&rule["backendAddressPool"]), self.store.stopped());
         let mut backends = Vec::new();
         for (name, ip) in self.store.members(&pool) {
-            // A machine that is turned off has no values.
+            // A stopped VM has no health values.
             if stopped.contains(name.as_str()) {
                 backends.push(json!({ "ipAddress": ip }));
                 continue;

@@ -15,7 +15,7 @@ pub(super) struct History {
     pub lag: Lag,
     /// No listing is newer than this.
     pub least_age: Duration,
-    /// The time of the changes that are being noted, if that is not now.
+    /// The time to record for changes, if it is not the current time.
     pub backdated_to: Option<Instant>,
 }
 

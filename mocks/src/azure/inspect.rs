@@ -1,4 +1,4 @@
-//! The fake subscription as the fault search sees and disturbs it.
+//! Lets the fault search inspect and tamper with the fake subscription.
 
 use std::collections::BTreeMap;
 
@@ -18,7 +18,7 @@ const DESTINATIONS: &str = "destinationAddressPrefix";
 pub struct Saved(BTreeMap<String, Value>, u32, u32);
 
 struct Reading<'a> {
-    /// The holder of each address that Azure chose.
+    /// The resource that holds each IP address that Azure assigned.
     holders: BTreeMap<&'a str, &'a str>,
     facts: Facts,
 }
@@ -56,7 +56,7 @@ impl Reading<'_> {
             match name.as_str() {
                 "etag" | "type" | "instanceView" => {}
                 "id" if fields.contains_key("name") => {}
-                // A machine's state is Azure's word on its last write, which may be anybody's.
+                // A VM's provisioning state reflects its last write, which may be anybody's.
                 "provisioningState" if value != "Failed" || is_machine(path) => {}
                 "priority" if path.contains("/k8s-azure-lb") => {}
                 "properties" => self.read(path, value),
@@ -83,7 +83,7 @@ impl Store {
         reading.facts
     }
 
-    /// Changes the resources of a type as another client would, past all checks.
+    /// Changes the resources of a type as another client would, bypassing all validation.
     fn rewrite(&mut self, kind: &str, edit: impl Fn(&mut Value)) {
         for old in self.all(kind).cloned().collect::<Vec<_>>() {
             let mut new = old.clone();
@@ -129,8 +129,9 @@ impl MockAzure {
         self.put(&format!("publicIPAddresses/{name}"), ip)
     }
 
-    /// Gives the other cluster an internal frontend, a Node, and a public IP in a subscription
-    /// that ours cannot see. Each is a destination of a rule that either cluster might have made.
+    /// Gives the other cluster an internal frontend, a Node, and a public IP in a subscription that
+    /// ours cannot see. Each is a destination of an NSG rule that either cluster might have
+    /// created.
     fn plant_restricted_services(&self) {
         let subnet = json!({ "id": network_id("virtualNetworks/vnet/subnets/other") });
         let holder = |name, address| {
@@ -223,7 +224,7 @@ impl Inspect for MockAzure {
         self.edit(GROUP, |group| {
             group["properties"]["novelty"] = true.into();
             let rules = children_mut(group, "securityRules");
-            // Clusters that share a group also share the rules that have the same ports.
+            // Clusters that share an NSG also share the rules that have the same ports.
             for rule in rules.iter_mut().filter(|rule| rule["properties"]["access"] == "Allow") {
                 set_destinations(rule, [both(rule, DESTINATIONS), vec![address.into()]].concat());
             }

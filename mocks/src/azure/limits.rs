@@ -1,4 +1,4 @@
-//! The documented token buckets: those of the subscription, and behind them each provider's own.
+//! The documented token buckets: the subscription's, and then each resource provider's.
 
 use std::collections::BTreeMap;
 
@@ -17,12 +17,13 @@ struct Limit {
     per_second: f64,
 }
 
-/// The level of each bucket that has been used, and when that was.
+/// The token count of each bucket that has been used, and when it was counted.
 #[derive(Default)]
 pub(super) struct Buckets(BTreeMap<String, (f64, Instant)>);
 
 impl Buckets {
-    /// Takes the request's tokens. Gives the header that counts the subscription's, and its value.
+    /// Takes the request's tokens. Returns the header for the subscription's remaining tokens, and
+    /// its value.
     pub(super) fn take(
         &mut self,
         request: &Request,

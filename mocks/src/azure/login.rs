@@ -6,8 +6,8 @@ use base64::prelude::*;
 use serde_json::{Value, json};
 
 use super::document::{reply, text};
-use super::manager::Manager;
-use super::{CLIENT, REGION, SECRET, TENANT};
+use super::manager::{Manager, header};
+use super::{CLIENT, REGION, SECRET, SUBSCRIPTION, TENANT};
 use crate::wire::{Request, Response};
 
 const LIFETIME_SECONDS: i64 = 3600;
@@ -36,6 +36,12 @@ impl Manager {
         if path.starts_with("/metadata/") {
             return self.serve_metadata(request);
         }
+        // `az login` lists the subscriptions that its new token can see.
+        if path == "/subscriptions" {
+            let is_valid = self.tokens.contains(header(request, "authorization")?);
+            let subscription = json!({ "id": format!("/subscriptions/{SUBSCRIPTION}"), "subscriptionId": SUBSCRIPTION, "tenantId": TENANT, "displayName": "fake", "state": "Enabled" });
+            return is_valid.then(|| reply(200, &json!({ "value": [subscription] })));
+        }
         let (tenant, rest) = path[1..].split_once('/')?;
         if rest.ends_with(".well-known/openid-configuration") {
             let base = format!("{}/{tenant}", self.origin);
@@ -59,7 +65,7 @@ impl Manager {
         } else {
             self.is_signed_by_the_certificate(assertion).then_some("certificate")
         };
-        // With this tenant, Microsoft's Go library does not ask the public login host about ours.
+        // With the tenant `adfs`, Microsoft's Go library skips discovery at the public login host.
         let known = [TENANT, "adfs"].contains(&tenant) && field("client_id") == CLIENT;
         let resource = field("scope")
             .split(' ')

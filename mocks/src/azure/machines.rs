@@ -1,4 +1,4 @@
-//! Virtual machines and scale sets, with their network interfaces.
+//! VMs and scale sets (VMSS), with their NICs.
 
 use serde_json::{Value, json};
 
@@ -10,12 +10,12 @@ use crate::cloud::Machine;
 
 const SIZE: &str = "Standard_D4s_v5";
 
-/// How a machine is run.
+/// How a VM is deployed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// On its own.
+    /// A standalone VM.
     Plain,
-    /// On its own, and in no zone.
+    /// A standalone VM in no zone.
     Zoneless,
     /// In the uniform scale set `pool`.
     Uniform,
@@ -38,7 +38,7 @@ fn configurations() -> Value {
 }
 
 impl Manager {
-    /// Without `set_name`, a machine that has a set goes in the usual one of its kind.
+    /// Without `set_name`, a VM in a scale set or availability set goes in its kind's default set.
     pub(super) fn launch(&mut self, kind: Kind, set_name: Option<&str>) -> Machine {
         let n = self.launched;
         self.launched += 1;
@@ -144,7 +144,7 @@ impl Manager {
     }
 }
 
-/// The interface of a uniform scale set's instance follows the instance's configuration.
+/// Updates the NIC of a uniform VMSS instance to match the instance's network configuration.
 pub(super) fn mirror_interface(store: &mut Store, machine: &Value) {
     let properties = &machine["properties"];
     let wanted = &properties["networkProfileConfiguration"]["networkInterfaceConfigurations"][0];

@@ -15,10 +15,11 @@ use super::{REGION, SUBSCRIPTION, login, machines, resources};
 use crate::tap::{Call, Refusal};
 use crate::wire::{Fake, Request, Response, Unknown};
 
-/// How rare a slow operation is.
+/// One in this many operations is slow.
 const SLOW_ONE_IN: u8 = 16;
 
-/// The state behind a [`MockAzure`](super::MockAzure). Its public fields are its switches.
+/// The state behind a [`MockAzure`](super::MockAzure). Tests configure it through its public
+/// fields.
 #[derive(Default)]
 pub struct Manager {
     /// How many resources a page holds. With 0, the first holds none and the others one.
@@ -31,13 +32,13 @@ pub struct Manager {
     pub rate_limited: bool,
     /// What callers may do. `None` allows all.
     pub role: Option<Role>,
-    /// The federated token that signs in.
+    /// The federated token that sign-in accepts.
     pub federated_token: String,
-    /// The certificate that signs in, as DER.
+    /// The certificate that sign-in accepts, as DER.
     pub certificate: Vec<u8>,
     /// The kind of credential of each sign-in so far.
     pub sign_ins: Vec<String>,
-    /// The `Authorization` values that are good. Clear it to let them expire.
+    /// The valid `Authorization` values. Clear this to expire them.
     pub tokens: BTreeSet<String>,
     /// By client ID, the Pod's token that signs in as that workload identity.
     pub workload_identities: BTreeMap<String, String>,
@@ -50,9 +51,9 @@ pub struct Manager {
     pub(super) store: Store,
     pub(super) launched: u32,
     pub(super) buckets: Buckets,
-    /// How long a slow operation lasts, and the metadata service lists no new data disk.
+    /// How long a slow operation lasts, and how long the metadata service omits a new data disk.
     pub(super) slow_states: Duration,
-    /// Draws the operations that are slow, if any are.
+    /// Picks the slow operations at random. With `None`, none is slow.
     pub(super) slow_operations: Option<fastrand::Rng>,
     /// When each machine's data disks were last written.
     pub(super) disks_written: BTreeMap<String, Instant>,
@@ -108,7 +109,7 @@ impl Fake for Manager {
         let (status, code) = match refusal {
             Refusal::OperationFails if self.classify(request).write => {
                 let path = request.uri().path();
-                // A network resource fails as a whole, with all that lies in it.
+                // A network resource fails as a whole, with all its sub-resources.
                 let failing =
                     if path.contains("Microsoft.Network") { top(path) } else { path.into() };
                 return self.start(request, &failing, 200, now, true);

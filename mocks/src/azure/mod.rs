@@ -47,16 +47,16 @@ use crate::wire::{Server, Wire};
 
 /// The subscription that holds everything.
 pub const SUBSCRIPTION: &str = "11111111-1111-1111-1111-111111111111";
-/// The client secret that signs in.
+/// The client secret that sign-in accepts.
 pub const SECRET: &str = "made-up-client-secret";
-const TENANT: &str = "22222222-2222-2222-2222-222222222222";
-const CLIENT: &str = "33333333-3333-3333-3333-333333333333";
+pub(crate) const TENANT: &str = "22222222-2222-2222-2222-222222222222";
+pub(crate) const CLIENT: &str = "33333333-3333-3333-3333-333333333333";
 const GROUP: &str = "prod-rg";
 const REGION: &str = "westeurope";
 /// The address of a fake that has no socket.
 const NOWHERE: &str = "https://127.0.0.1:1";
 
-/// The ID of a resource in the cluster's resource group, from its provider on.
+/// The ID of a resource in the cluster's resource group. `tail` starts at the resource provider.
 pub fn resource_id(tail: &str) -> String {
     format!("/subscriptions/{SUBSCRIPTION}/resourceGroups/{GROUP}/providers/{tail}")
 }
@@ -70,7 +70,7 @@ pub struct MockAzure {
 }
 
 impl MockAzure {
-    /// A fake that listens on loopback: with TLS, but for its metadata service.
+    /// A fake that listens on loopback. It uses TLS, except for its metadata service.
     pub async fn start() -> Self {
         let mut azure = Self::in_process();
         let server = azure.wire.serve().await;
@@ -100,12 +100,17 @@ impl MockAzure {
         azure
     }
 
-    /// The way in for a caller in this process.
+    /// The address of Resource Manager and of sign-in.
+    pub fn url(&self) -> String {
+        self.state().origin.clone()
+    }
+
+    /// The transport for a caller in this process.
     pub fn wire(&self) -> Wire<Manager> {
         self.wire.clone()
     }
 
-    /// The switches. Calls wait while this is held.
+    /// The fake's state and settings. Calls wait while this lock is held.
     pub fn state(&self) -> MutexGuard<'_, Manager> {
         let mut state = self.wire.state();
         state.store.advance(tokio::time::Instant::now());
@@ -137,7 +142,7 @@ impl MockAzure {
         self.state().store.find(&network_id(name)).cloned().unwrap_or_default()
     }
 
-    /// Writes a network resource as somebody else would, and gives what was stored.
+    /// Writes a network resource as somebody else would, and returns what was stored.
     pub fn put(&self, name: &str, mut resource: Value) -> Value {
         let id = network_id(name);
         document::default(&mut resource["location"], REGION);
@@ -209,7 +214,7 @@ impl MockCloud for MockAzure {
         let mut state = self.state();
         state.store.history.lag = Lag::new(harshness.read_lag, harshness.seed);
         state.slow_states = harshness.slow_states;
-        // A short slow state is no longer than an ordinary operation can be.
+        // A short `slow_states` is no longer than an ordinary operation, so none is made slow.
         let slow = harshness.slow_states >= Duration::from_secs(60);
         state.slow_operations = slow.then(|| fastrand::Rng::with_seed(harshness.seed));
         state.rate_limited = true;

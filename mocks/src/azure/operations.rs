@@ -1,4 +1,4 @@
-//! Operations that get in a write's way: other people's, stuck ones, and those of failed machines.
+//! Operations that block a write: other clients', stuck ones, and those of failed VMs.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::wire::Response;
 const COORDINATED: &str = "aks-managed-coordination";
 
 impl Manager {
-    /// The refusal of a write that meets a running operation.
+    /// The error response for a write that conflicts with a running operation.
     pub(super) fn conflict(&mut self, id: &str) -> Option<Response> {
         let id = id.to_lowercase();
         if id.contains("/virtualmachines/") {
@@ -37,7 +37,7 @@ impl Manager {
         Some(Refused(status, code, format!("Another operation holds {id}.")).response())
     }
 
-    /// Whether the write that was just stored fails. A forced detach gets through.
+    /// Whether the write that was just stored fails. A forced detach still succeeds.
     pub(super) fn is_broken(&self, id: &str) -> bool {
         let mut disks = self.store.find(id).into_iter().flat_map(disks::data_disks);
         self.broken.contains(&id.to_lowercase())
@@ -69,12 +69,12 @@ impl MockAzure {
         self.state().store.set_state(&network_id(name), "Failed");
     }
 
-    /// Changes a resource past all checks, such as a field that no write can change.
+    /// Changes a resource without validation, for example a field that no write can change.
     pub fn force(&self, name: &str, edit: impl FnOnce(&mut serde_json::Value)) {
         edit(self.state().store.edit(&network_id(name)).expect("the resource exists"));
     }
 
-    /// Removes a resource past all checks, such as a disk that a machine still lists.
+    /// Removes a resource without validation, for example a disk that a VM still lists.
     pub fn lose(&self, name: &str) {
         self.state().store.remove(&network_id(name));
     }

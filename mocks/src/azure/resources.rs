@@ -230,7 +230,7 @@ fn private_link(store: &Store, id: &str, old: &Value, new: &mut Value) -> Outcom
     Ok(())
 }
 
-/// Compute keeps what a write leaves out.
+/// The Compute provider keeps the properties that a write omits.
 fn patch_profile(old: &Value, new: &mut Value, profile: &str) -> Outcome {
     let mut merged = old.clone();
     let (slot, sent) = (merged.pointer_mut(profile), new.pointer(profile));

@@ -1,4 +1,4 @@
-//! Azure's role-based access control: actions, the scopes that they hold on, and linked actions.
+//! Azure's role-based access control: actions, the scopes that they apply to, and linked actions.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use super::document::{Outcome, Refused, full_type, list, references, text, top};
 use super::{GROUP, SUBSCRIPTION};
 use crate::wire::Request;
 
-/// What OpenShift and AKS grant cloud-provider-azure for plain machines.
+/// What OpenShift and AKS grant cloud-provider-azure for standalone VMs.
 const GO: [(&str, &[&str]); 12] = [
     ("Compute/virtualMachines", &["read"]),
     ("Network/applicationSecurityGroups", &["joinNetworkSecurityRule/action"]),
@@ -60,7 +60,7 @@ impl Role {
         Self::go().with_table(&GO_SCALE_SETS)
     }
 
-    /// The assignments of both.
+    /// Combines the assignments of both roles.
     #[must_use]
     pub fn and(mut self, other: Self) -> Self {
         self.grants.extend(other.grants);
@@ -118,7 +118,7 @@ impl Role {
     pub(super) fn check(&self, request: &Request, body: &Value) -> Outcome {
         let path = request.uri().path();
         let kind = full_type(path);
-        // Roles that work for Go name neither a provider's metadata nor its operations.
+        // Roles that work for Go grant no action on a resource provider's metadata or operations.
         let is_operation = kind.to_lowercase().ends_with("operations")
             || kind == "Microsoft.Network/locations/operationResults";
         if !kind.contains('/') || is_operation {
@@ -155,7 +155,7 @@ impl Role {
 fn linked_action(path: &str, target: &str) -> Option<String> {
     let read_only = target.contains("/ipconfigurations/")
         || (path.contains("/publicIPAddresses/") && !target.contains("/publicipprefixes/"))
-        // Go makes private link services under roles that name no action on a frontend.
+        // Go creates private link services under roles that grant no action on a frontend.
         || (path.contains("/privateLinkServices/") && target.contains("/loadbalancers/"));
     if read_only
         || !target.contains("/microsoft.network/")

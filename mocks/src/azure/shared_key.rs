@@ -22,7 +22,7 @@ const STANDARD_HEADERS: [&str; 11] = [
     "if-unmodified-since",
     "range",
 ];
-/// The order of the characters of header names. A hyphen counts for nothing.
+/// The sort order of the characters in header names. Hyphens are ignored.
 const COLLATION: &str = "_0123456789abcdefghijklmnopqrstuvwxyz";
 
 /// HMAC-SHA256, as RFC 2104 defines it, for a key of at most one block.

@@ -140,7 +140,7 @@ impl Manager {
         merge(&mut share, change);
         default(&mut share["properties"]["enabledProtocols"], "SMB");
         check_share(last(id), account, &share)?;
-        // The shares of a premium account have 100 TiB between them.
+        // The shares of a premium account are limited to 100 TiB in total.
         let is_sibling =
             |other: &&Value| top(&key(other)) == key(account) && key(other) != id.to_lowercase();
         let shares = self.store.all("shares").filter(is_sibling).chain([&share]);

@@ -89,7 +89,7 @@ impl Store {
         self.history.note(id, before);
     }
 
-    /// A resource to be changed in a way that leaves its etag alone.
+    /// Mutable access to a resource, for a change that does not update its etag.
     pub(super) fn edit(&mut self, id: &str) -> Option<&mut Value> {
         let resource = self.resources.get_mut(&id.to_lowercase())?;
         self.history.note(id, Some(resource.clone()));
@@ -122,7 +122,7 @@ impl Store {
         }
     }
 
-    /// Starts an operation and gives its number.
+    /// Starts an operation and returns its number.
     pub(super) fn begin(&mut self, operation: Operation) -> usize {
         self.set_state(
             &operation.resource,
@@ -159,7 +159,7 @@ impl Store {
         });
     }
 
-    /// Ends the operations that are due, each as of its own time.
+    /// Completes the operations that are due, each backdated to its own end time.
     pub(super) fn advance(&mut self, now: Instant) {
         for n in self.running.clone() {
             let Operation { ref resource, ends, ending } = self.operations[n];
@@ -181,7 +181,7 @@ impl Store {
         self.history.backdated_to = None;
     }
 
-    /// The resources of a collection, each as it was at a moment of its own.
+    /// Lists a collection. Each resource lags independently.
     pub(super) fn listing(&mut self, path: &str) -> Vec<Value> {
         let path = path.to_lowercase();
         let scope = path
@@ -217,7 +217,8 @@ impl Store {
         user.map(|(id, _)| id.clone())
     }
 
-    /// By what they refer to, the IDs of the IP configurations and rules that did `age` ago.
+    /// Maps each referenced resource to the IP configurations and rules that referred to it `age`
+    /// ago.
     pub(super) fn back_references(
         &self,
         kind: &str,
@@ -278,7 +279,7 @@ impl Store {
                         let (rules, members): (Vec<_>, Vec<_>) = users(child)
                             .into_iter()
                             .partition(|user| key(user).contains("/loadbalancingrules/"));
-                        // Azure lists the NICs twice, and their group in upper case.
+                        // Azure lists the NICs twice, with their resource group in upper case.
                         let shout = |it: &Value| json!({ "id": text(&it["id"]).replace(GROUP, &GROUP.to_uppercase()) });
                         let members: Vec<_> = members.iter().map(shout).collect();
                         for (n, member) in

@@ -1,4 +1,4 @@
-//! What clients and people would find in the fake: who is reached, and what is left over.
+//! The fake as clients and users see it: which backends are reachable, and what is left over.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;

@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use cloud_mocks::aws::MockAws;
 use cloud_mocks::azure::MockAzure;
-use cloud_mocks::cloud::{Machine, MockCloud};
+use cloud_mocks::cloud::{Machine, MockCloud, Probe};
 use cloud_mocks::cluster::User;
 use cloud_mocks::csi::{Driver, claim};
 use cloud_mocks::harsh::Harshness;
@@ -82,6 +82,7 @@ async fn azure(keep: bool) {
     ));
     demo.show_writes().await;
 
+    demo.diagnose().await;
     demo.scale_up_and_restart().await;
     demo.disk().await;
 
@@ -108,7 +109,8 @@ fn binary() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("cloud-controller")
 }
 
-/// A new process does not know of the last writes, and would repeat those that it cannot see yet.
+/// Waits out the read lag. A new process has no record of the last writes, and would repeat those
+/// that it cannot read yet.
 async fn reads_catch_up() {
     tokio::time::sleep(Harshness::REAL_TIME.read_lag).await;
 }
@@ -207,6 +209,34 @@ impl<C: MockStorage> Demo<C> {
         assert_eq!(status, 2, "{plan}{log}");
         say(plan);
         self.show_writes().await;
+    }
+
+    /// The default Service of ingress-nginx, whose Pods answer Azure's probe of `/` with 404.
+    async fn diagnose(&self) {
+        const NODE_PORT: u16 = 30080;
+        step("`doctor service` finds why an ingress controller gets no traffic");
+        let world = &self.world;
+        for machine in &self.machines {
+            world.cloud.set_probe(&machine.ip, NODE_PORT, Probe::Status(404));
+        }
+        let labels = json!({"kubernetes.io/service-name": "ingress"});
+        let pod = json!({"addresses": ["10.244.0.5"], "nodeName": self.machines[0].node_name});
+        let slice = json!({
+            "metadata": {"name": "ingress", "labels": labels},
+            "addressType": "IPv4", "endpoints": [pod],
+        });
+        let slices = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+        world.cluster.create(slices, &slice).await;
+        let ports = json!([{"port": 80, "nodePort": NODE_PORT, "appProtocol": "http"}]);
+        let ingress = world.expose("ingress", json!({"spec": {"ports": ports}})).await;
+        reads_catch_up().await;
+
+        let flags = ["service", "ingress"];
+        let (status, report, log) = world.tool("doctor", world.command(), &flags).await;
+        assert!(status == 1 && report.contains("health-probe-request-path"), "{report}{log}");
+        say(report);
+        world.delete(&ingress).await;
+        world.cloud.tap().forget();
     }
 
     async fn scale_up_and_restart(&mut self) {

@@ -1,4 +1,4 @@
-//! What every part of the provider works with.
+//! The AWS connection and caches that every part of the provider shares.
 
 use std::time::Duration;
 
@@ -8,24 +8,24 @@ use cloud_kit::Overlay;
 use crate::api::Apis;
 use crate::cluster_tag::ClusterTag;
 use crate::config::Config;
-use crate::instances::Directory;
+use crate::instances::InstanceCache;
 
-/// A connection to AWS, and our place in it.
+/// The AWS clients, the cluster's location, and shared caches.
 pub(crate) struct Account {
     pub apis: Apis,
     pub site: Site,
-    /// How long after a write reads may still show the state before it.
+    /// How long after a write reads may be stale.
     pub read_lag: Duration,
-    pub directory: Directory,
-    /// This process's own pod routes: the instance, by table and destination.
+    pub instance_cache: InstanceCache,
+    /// This process's recent route writes: the target instance, by table and destination.
     pub routes: Overlay<(String, IpNet), String>,
 }
 
-/// Where the cluster lives. Plans see this, and no client.
+/// The cluster's config, identity, region and VPC. Planners get this, and no client.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Site {
     pub config: Config,
-    /// `--cluster-name`, which has nothing to do with the cluster ID.
+    /// `--cluster-name`, which is not the cluster ID.
     pub cluster_name: String,
     pub cluster: ClusterTag,
     pub region: String,

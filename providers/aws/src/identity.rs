@@ -1,6 +1,8 @@
 //! Finds the region, the VPC and the cluster ID, in the config or through instance metadata.
 
 use aws_config::SdkConfig;
+use aws_config::meta::region::ProvideRegion;
+use aws_config::profile::ProfileFileRegionProvider;
 use cloud_api::{Error, Result, Setup};
 use cloud_kit::Overlay;
 
@@ -8,7 +10,7 @@ use crate::account::{Account, Site};
 use crate::api::{Apis, causes, imds};
 use crate::cluster_tag::ClusterTag;
 use crate::config::Config;
-use crate::instances::{Directory, Machine, by_id};
+use crate::instances::{InstanceCache, Machine, by_id};
 
 const WITHOUT_METADATA: &str = "to run without it, set Region, VPC and KubernetesClusterID in the cloud config \
      (under kOps' policy, KubernetesClusterTag in place of the last)";
@@ -20,8 +22,13 @@ pub(crate) async fn discover(
     sdk: Option<&SdkConfig>,
 ) -> Result<Account> {
     let metadata = Metadata::new(&config, setup, sdk);
-    let region = match &config.region {
-        Some(region) => region.clone(),
+    let mut region = config.region.clone();
+    // Without these two, the command needs instance metadata, and so runs in the right region.
+    if region.is_none() && setup.interactive && config.vpc.is_some() && config.cluster.is_some() {
+        region = region_of_cli(setup).await;
+    }
+    let region = match region {
+        Some(region) => region,
         None => metadata.get("placement/region").await?,
     };
     let apis = Apis::connect(&config, &region, setup, sdk).await?;
@@ -46,9 +53,21 @@ pub(crate) async fn discover(
         apis,
         site,
         read_lag,
-        directory: Directory::new(read_lag),
+        instance_cache: InstanceCache::new(read_lag),
         routes: Overlay::new(read_lag),
     })
+}
+
+/// The region that the AWS CLI would use.
+async fn region_of_cli(setup: &Setup) -> Option<String> {
+    if let Some(region) = setup.var("AWS_REGION").or(setup.var("AWS_DEFAULT_REGION")) {
+        return Some(region.to_owned());
+    }
+    let mut profile = ProfileFileRegionProvider::builder();
+    if let Some(name) = &setup.profile {
+        profile = profile.profile_name(name);
+    }
+    ProvideRegion::region(&profile.build()).await.map(|region| region.to_string())
 }
 
 async fn own_instance(apis: &Apis, id: &str) -> Result<Machine> {

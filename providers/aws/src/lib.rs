@@ -56,6 +56,7 @@ impl ProviderFactory for Aws {
             balancers: Arc::new(Driver::new(load_balancers::Balancers::new(account.clone()))),
             instances: Arc::new(instances::Ec2Instances::new(account.clone())),
             account,
+            profile: setup.profile.clone(),
         }))
     }
 
@@ -76,6 +77,7 @@ struct Connected {
     account: Arc<Account>,
     balancers: Arc<Driver<load_balancers::Balancers>>,
     instances: Arc<instances::Ec2Instances>,
+    profile: Option<String>,
 }
 
 impl CloudProvider for Connected {
@@ -96,7 +98,8 @@ impl CloudProvider for Connected {
     }
 
     fn inspector(&self) -> Option<Arc<dyn cloud_api::Inspector>> {
-        Some(Arc::new(load_balancers::AwsInspector(self.account.clone())))
+        let account = self.account.clone();
+        Some(Arc::new(load_balancers::AwsInspector { account, profile: self.profile.clone() }))
     }
 
     fn routes(&self) -> Option<Arc<dyn Routes>> {

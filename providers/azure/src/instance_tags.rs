@@ -1,6 +1,6 @@
 //! Tags on the VMs behind Nodes, written through Azure's tags API, which merges.
 //!
-//! An instance of a uniform scale set has no tags of its own, so those of its set stand for them.
+//! An instance of a uniform VMSS has no tags of its own, so the scale set's tags are used.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -56,16 +56,18 @@ impl InstanceTags for Cloud {
     }
 }
 
-/// The resource that carries a machine's tags.
-fn carrier(machine: &Machine<()>) -> Id {
+/// The resource that has a VM's tags: its uniform VMSS, or the VM itself.
+fn tagged_resource(machine: &Machine<()>) -> Id {
     machine.id.scale_set().unwrap_or_else(|| machine.id.id())
 }
 
 impl Cloud {
-    /// Read by ID, since a listing may still show the tags from before a write.
-    async fn tags_of(&self, carrier: &Id) -> Result<Tags> {
-        let resource = self.arm.read::<Map<String, Value>>(carrier).await?;
-        resource.map(|it| it.tags).ok_or_else(|| Error::transient(format!("{carrier} has gone")))
+    /// Reads by ID, since a list may still show the tags from before a write.
+    async fn tags_of(&self, tagged_resource: &Id) -> Result<Tags> {
+        let resource = self.arm.read::<Map<String, Value>>(tagged_resource).await?;
+        resource
+            .map(|it| it.tags)
+            .ok_or_else(|| Error::transient(format!("{tagged_resource} has gone")))
     }
 
     async fn retag(
@@ -76,20 +78,20 @@ impl Cloud {
         mode: Mode,
     ) -> Vec<Result<Lookup<Vec<Change>>>> {
         let answers = self.machines(nodes, drop).await;
-        let mut carriers = BTreeMap::<Id, BTreeSet<Id>>::new();
+        let mut resources = BTreeMap::<Id, BTreeSet<Id>>::new();
         for machine in machines::found(&answers) {
-            carriers.entry(carrier(machine)).or_default().insert(machine.id.id());
+            resources.entry(tagged_resource(machine)).or_default().insert(machine.id.id());
         }
-        let writes = carriers.iter().map(|(id, machines)| async move {
-            (id, self.retag_carrier(id, machines, tags, operation, mode).await)
+        let writes = resources.iter().map(|(id, machines)| async move {
+            (id, self.retag_resource(id, machines, tags, operation, mode).await)
         });
         let outcomes: BTreeMap<_, _> = join_all(writes).await.into_iter().collect();
         let outcome =
-            |m: &Machine<()>| outcomes.get(&carrier(m)).cloned().unwrap_or(Ok(Vec::new()));
+            |m: &Machine<()>| outcomes.get(&tagged_resource(m)).cloned().unwrap_or(Ok(Vec::new()));
         answers.iter().map(|answer| machines::and_then(answer, outcome)).collect()
     }
 
-    async fn retag_carrier(
+    async fn retag_resource(
         &self,
         id: &Id,
         machines: &BTreeSet<Id>,

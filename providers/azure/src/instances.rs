@@ -17,11 +17,11 @@ use crate::resource::{Id, Provisioning, Resource};
 
 const SHUT_DOWN: [&str; 3] = ["stopped", "deallocated", "deallocating"];
 
-type Answer = Result<Lookup<Machine<Outline>>>;
+type Answer = Result<Lookup<Machine<VmSummary>>>;
 
-/// What is used of a VM.
+/// The fields of a VM that we use.
 #[derive(Clone)]
-struct Outline {
+struct VmSummary {
     size: Option<String>,
     zone: String,
     nic: Option<Id>,
@@ -33,7 +33,7 @@ struct Outline {
     running: bool,
 }
 
-impl Outline {
+impl VmSummary {
     fn of(vm: Resource<Vm>) -> Self {
         let sku = || vm.sku.as_ref().map(|sku| sku.name.to_string());
         Self {
@@ -50,8 +50,8 @@ impl Outline {
         }
     }
 
-    /// A listing of lone VMs has no instance view. Any listing may be old, so it is not trusted
-    /// with what gets a Node tainted, untainted or deleted.
+    /// Whether the VM needs a GET of its own. A list of standalone VMs has no instance view, and
+    /// any list may be stale, so it is not trusted to get a Node tainted, untainted or deleted.
     fn needs_own_read(&self, purpose: Purpose) -> bool {
         let needs_view = purpose == Purpose::Liveness
             || (purpose == Purpose::Initialise && self.zone.is_empty());
@@ -75,7 +75,7 @@ impl Instances for Cloud {
         nodes: &[Arc<Node>],
         purpose: Purpose,
     ) -> Vec<Result<Lookup<Instance>>> {
-        let listed = nodes.iter().zip(self.machines(nodes, Outline::of).await);
+        let listed = nodes.iter().zip(self.machines(nodes, VmSummary::of).await);
         let confirm = |(node, answer): (&Arc<Node>, Answer)| {
             let span = tracing::error_span!("look_up", node = %node.name);
             self.confirm(answer, purpose).instrument(span)
@@ -86,7 +86,7 @@ impl Instances for Cloud {
             Purpose::Liveness | Purpose::Recovery => None,
             _ => Some(self.network_of(&machines).await),
         };
-        let describe = |node: &Node, machine: &Machine<Outline>| {
+        let describe = |node: &Node, machine: &Machine<VmSummary>| {
             let mut instance = describe(machine, &self.config.location);
             if instance.zone.is_none() && purpose == Purpose::Initialise {
                 return Err(Error::transient(format!("{} has no fault domain yet", node.name)));
@@ -113,7 +113,7 @@ impl Cloud {
     async fn confirm(&self, answer: Answer, purpose: Purpose) -> Answer {
         match answer? {
             Lookup::Found(Machine { id, details }) if details.needs_own_read(purpose) => {
-                let read = self.arm.read(id.as_str()).await?.map(Outline::of);
+                let read = self.arm.read(id.as_str()).await?.map(VmSummary::of);
                 let read = read.filter(|vm| vm.provisioning != Provisioning::Deleting);
                 Ok(read.map_or(Lookup::Gone, |details| Lookup::Found(Machine { id, details })))
             }
@@ -134,7 +134,7 @@ impl Cloud {
     }
 }
 
-/// The zone label: `<region>-<zone>`, or the fault domain of a machine without a zone.
+/// The zone label: `<region>-<zone>`, or the fault domain of a non-zonal VM.
 pub(crate) fn zone(region: &str, zone: &str, fault_domain: &str) -> Option<String> {
     match (zone, fault_domain) {
         ("", "") => None,
@@ -143,8 +143,8 @@ pub(crate) fn zone(region: &str, zone: &str, fault_domain: &str) -> Option<Strin
     }
 }
 
-fn describe(Machine { id, details }: &Machine<Outline>, region: &str) -> Instance {
-    // A lone VM has no fault domain, and Go labels it 0.
+fn describe(Machine { id, details }: &Machine<VmSummary>, region: &str) -> Instance {
+    // A standalone VM has no fault domain, and Go labels it 0.
     let lone = (details.has_view && !details.in_scale_set).then_some(0);
     let fault_domain = details.fault_domain.or(lone).map(|domain| domain.to_string());
     let mut instance = Instance::new(id.provider_id());
@@ -158,7 +158,7 @@ fn describe(Machine { id, details }: &Machine<Outline>, region: &str) -> Instanc
 }
 
 impl Network {
-    fn addresses(&self, node: &Node, vm: &Outline) -> Result<Vec<Address>> {
+    fn addresses(&self, node: &Node, vm: &VmSummary) -> Result<Vec<Address>> {
         let lacks = |what| Error::transient(format!("the machine of {} has no {what}", node.name));
         let nic = vm.nic.as_ref().map(|id| self.nics.get(id)).transpose()?.flatten();
         let configuration = nic.ok_or_else(|| lacks("network interface"))?.as_ref();

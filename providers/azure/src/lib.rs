@@ -1,7 +1,7 @@
 //! The Azure provider of cloud-controller.
 //!
-//! [`Azure`] is the way in. It reads `azure.json` and offers load balancers, instances, instance
-//! tags and routes under the names and tags that cloud-provider-azure uses, as well as
+//! [`Azure`] is the entry point. It reads `azure.json` and offers load balancers, instances,
+//! instance tags and routes under the names and tags that cloud-provider-azure uses, as well as
 //! managed disks, file shares and [`StorageAccounts`].
 
 #[macro_use]
@@ -59,7 +59,7 @@ impl Azure {
         self
     }
 
-    /// Connects for the sake of storage accounts alone.
+    /// Connects to Azure for storage accounts only.
     ///
     /// # Errors
     ///
@@ -68,7 +68,7 @@ impl Azure {
         self.cloud(setup).await.map(StorageAccounts::new)
     }
 
-    /// For storage, which no key about load balancers can stop.
+    /// Connects for a storage driver, ignoring the config's load balancer keys.
     async fn cloud(&self, setup: &Setup) -> Result<Arc<Cloud>> {
         self.cloud_of(config::Document::for_storage(setup)?, setup).await
     }
@@ -81,7 +81,7 @@ impl Azure {
         Cloud::new(config, identity, &endpoints, transport, setup)
     }
 
-    /// A node may do without a cloud config, and so without credentials.
+    /// A node plugin may run without a cloud config, and so without credentials.
     async fn cloud_if_configured(&self, setup: &Setup) -> Result<Option<Arc<Cloud>>> {
         if setup.config.is_some() { self.cloud(setup).await.map(Some) } else { Ok(None) }
     }
@@ -134,7 +134,7 @@ impl ProviderFactory for Azure {
     }
 }
 
-/// What every capability works with.
+/// The ARM client and the config, shared by all capabilities.
 struct Cloud {
     arm: Arm,
     config: Config,

@@ -1,4 +1,4 @@
-//! The instance metadata service, which describes the machine that this process runs on.
+//! The instance metadata service (IMDS), which describes the VM that this process runs on.
 
 use cloud_api::{Address, AddressKind, Error, Instance, Result, Setup};
 use serde_json::Value;
@@ -63,7 +63,7 @@ pub(crate) async fn local_instance(
     }
     let mut public: Vec<_> =
         firsts.iter().filter_map(|ip| ip.filled("publicIpAddress")).map(str::to_owned).collect();
-    // A Standard public IP shows only in this document, which a machine may not have at all.
+    // A Standard public IP appears only in this document, which a VM may not have at all.
     if public.is_empty()
         && let Ok(more) = document(transport, setup, "/metadata/loadbalancer").await
     {

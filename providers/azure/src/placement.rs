@@ -1,5 +1,4 @@
-//! The keys that the classes of disks, snapshots and shares have in common: where a resource goes,
-//! and its tags.
+//! The class parameters that disks, snapshots and shares have in common: location and tags.
 
 use cloud_api::{Error, Parameters, Result, Setting, Tags};
 
@@ -7,12 +6,12 @@ use crate::config::{Config, region};
 use crate::resource::id::is_name;
 
 pub(crate) const LOCATION: Setting =
-    Setting::new("location", "a region", "the cluster's", "Where it is made");
+    Setting::new("location", "a region", "the cluster's", "The region to create it in");
 pub(crate) const GROUP: Setting = Setting::new(
     "resourceGroup",
     "the name of a resource group",
     "the cluster's; for a snapshot, its disk's",
-    "Where it is kept",
+    "The resource group to create it in",
 );
 pub(crate) const SUBSCRIPTION: Setting =
     Setting::new("subscriptionID", "a subscription ID", "the cluster's", "Needs `resourceGroup`");
@@ -34,7 +33,8 @@ pub(crate) struct Placement {
 impl Placement {
     pub(crate) fn read(parameters: &Parameters, config: &Config) -> Result<Self> {
         let name = |key| parameters.parse(key, |text| is_name(text).then(|| text.to_owned()));
-        let (subscription, group) = (name(&SUBSCRIPTION)?, name(&GROUP)?);
+        let subscription = name(&SUBSCRIPTION)?;
+        let group = name(&GROUP)?;
         if group.is_none()
             && subscription
                 .as_ref()
@@ -50,7 +50,7 @@ impl Placement {
     }
 }
 
-/// Fills in the names of the claim and the volume.
+/// Expands `${pvc.metadata.name}` and the like in a template.
 pub(crate) fn fill(template: &str, parameters: &Parameters) -> String {
     let fields = [
         ("pvc.metadata.name", "pvc/name"),
@@ -66,7 +66,8 @@ pub(crate) fn fill(template: &str, parameters: &Parameters) -> String {
 
 /// `extra` with the tags of the class.
 pub(crate) fn user_tags(parameters: &Parameters, extra: &Tags) -> Result<Tags> {
-    let (mut tags, delimiter) = (extra.clone(), parameters.text(&DELIMITER).unwrap_or(","));
+    let mut tags = extra.clone();
+    let delimiter = parameters.text(&DELIMITER).unwrap_or(",");
     let list = parameters.text(&TAGS).unwrap_or_default();
     for item in list.split(delimiter).filter(|item| !item.trim().is_empty()) {
         let pair = item.split_once('=').filter(|(key, _)| !key.trim().is_empty());

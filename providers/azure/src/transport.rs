@@ -1,4 +1,4 @@
-//! The one way out of the process: every request to Azure passes a [`Transport`].
+//! Every HTTP request to Azure goes through a [`Transport`].
 
 use std::path::Path;
 use std::time::Duration;
@@ -9,7 +9,7 @@ use http::{Request, Response};
 use serde_json::Value;
 use url::Url;
 
-/// How long one request may take, its answer's body included.
+/// The timeout of one request, including its response body.
 const DEADLINE: Duration = Duration::from_secs(60);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(10);
 
@@ -24,7 +24,7 @@ pub trait Transport: Send + Sync {
     async fn send(&self, request: Request<Vec<u8>>) -> Result<Response<Vec<u8>>>;
 }
 
-/// Sends a request under the deadline.
+/// Sends a request with the timeout.
 pub(crate) async fn exchange(
     transport: &dyn Transport,
     request: http::request::Builder,

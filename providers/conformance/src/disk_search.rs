@@ -1,4 +1,4 @@
-//! The crash points of each verb of `Disks`.
+//! Searches the crash points of each method of `Disks`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -25,7 +25,7 @@ enum Verb {
     Delete,
 }
 
-/// Searches every verb. `rig` makes a rig on paused time whose reads lag by [`LAG`].
+/// Searches every method. `rig` creates a rig on a paused clock whose reads lag by [`LAG`].
 pub fn search<C: MockStorage>(rig: impl AsyncFn() -> Rig<C>) {
     use Verb::*;
     for verb in [Create, Attach, Detach, Grow, Snapshot, Restore, Clone, DeleteSnapshot, Delete] {
@@ -43,7 +43,7 @@ struct World<C> {
     rig: Rig<C>,
     disks: Arc<dyn Disks>,
     machine: Machine,
-    /// The disk that the verb is about, and a snapshot of it.
+    /// The disk under test, and a snapshot of it.
     subject: String,
     snapshot: String,
     /// Another disk on the same machine, which must stay as it is.
@@ -112,7 +112,7 @@ impl<C: MockStorage, F: AsyncFn() -> Rig<C>> Trial for DiskTrial<F> {
             |disk: &StoredDisk| format!("{:?}", StoredDisk { id: String::new(), ..disk.clone() });
         let mut facts: Vec<_> = disks.iter().map(fact).collect();
         facts.sort();
-        // Numbered, so that a duplicate shows.
+        // The lines are numbered, so that the set keeps a duplicate.
         Ok(facts.iter().enumerate().map(|(n, fact)| format!("{n}: {fact}")).collect())
     }
 }

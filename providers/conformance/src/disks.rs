@@ -29,7 +29,7 @@ macro_rules! disk_suite {
     };
 }
 
-/// The provider's driver of block devices, with empty memory.
+/// A new instance of the provider's block storage driver, with no in-memory state.
 pub async fn connect(rig: &Rig<impl MockStorage>) -> Arc<dyn Disks> {
     rig.driver("disk").disks(&rig.setup, &DriverOptions::default()).await.unwrap()
 }
@@ -46,7 +46,7 @@ pub fn values(pairs: &[(&str, &str)]) -> Values {
     pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect()
 }
 
-/// The kind of error that a call must have ended in.
+/// The error kind of a call that must have failed.
 pub fn kind<T: std::fmt::Debug>(result: Result<T>) -> ErrorKind {
     result.unwrap_err().kind()
 }
@@ -122,7 +122,7 @@ pub async fn what_is_unknown_is_not_found_and_a_failing_cloud_never_is(rig: Rig<
         assert_eq!(kind(disks.attach(&Attachment::new(&id, unknown)).await), ErrorKind::NotFound);
         assert_eq!(disks.detach(&id, unknown).await, Ok(()));
     }
-    // A removal may be sent whatever reads show, and the cloud then refuses it.
+    // Reads may be stale, so a driver may send a needless detach or delete. The cloud rejects it.
     assert!(rig.cloud.tap().writes().iter().all(crate::search::exemptions::is_refused_removal));
 
     rig.cloud.tap().inject(|_| Some(Fault::Refuse(Refusal::Denied)));

@@ -71,8 +71,8 @@ fn with(base: &Service, setting: &Setting, value: &str) -> Service {
     service
 }
 
-/// Applies `base` with each annotation in turn set to text that means something in a path, a query
-/// or a filter. The caller looks at the requests for the word `evil`, a `*` and a `..`.
+/// Applies `base` with each annotation in turn set to text that has special meaning in a URL path,
+/// a query or a filter. The caller checks the requests for the word `evil`, a `*` and a `..`.
 pub async fn apply_meaningful_text(rig: &Rig<impl MockCloud>, base: &Service, table: &[Setting]) {
     for setting in table {
         for value in MEANINGFUL {
@@ -81,7 +81,7 @@ pub async fn apply_meaningful_text(rig: &Rig<impl MockCloud>, base: &Service, ta
     }
 }
 
-/// Plans `base` with random annotations, and looks up random providerIDs. Each gets an answer.
+/// Plans `base` with random annotations, and looks up random providerIDs. Each call must return.
 pub async fn feed_random_text(rig: &Rig<impl MockCloud>, base: &Service, table: &[Setting]) {
     let text = random_text();
     let tail = r"(aws|azure)?(:///?)?([a-z0-9/.é-]|i-0|subscriptions/|virtualMachines/){0,12}";
@@ -109,7 +109,7 @@ pub async fn create_with_meaningful_text(rig: &Rig<impl MockCloud>, kind: &str) 
     create_with(rig, kind, || MEANINGFUL.map(String::from).into()).await;
 }
 
-/// Creates volumes with random parameters, and looks for damaged IDs. Each gets an answer.
+/// Creates volumes with random parameters, and looks up malformed IDs. Each call must return.
 pub async fn feed_random_storage_text(rig: &Rig<impl MockCloud>, kind: &str) {
     let (text, mut runner) = (random_text(), TestRunner::deterministic());
     let mut draw = || text.new_tree(&mut runner).unwrap().current();
@@ -124,7 +124,7 @@ pub async fn feed_random_storage_text(rig: &Rig<impl MockCloud>, kind: &str) {
     }
 }
 
-/// Sets each parameter in turn to each of `texts`. Gives the ID of a volume that is made after all.
+/// Sets each parameter in turn to each of `texts`. If a volume is created anyway, returns its ID.
 async fn create_with(
     rig: &Rig<impl MockCloud>,
     kind: &str,

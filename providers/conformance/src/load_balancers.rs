@@ -19,7 +19,7 @@ fn restricted(name: &str, range: &str) -> Service {
     service
 }
 
-/// A rig with one Node and a settled Service on port 80.
+/// Sets up one Node and a fully synced Service on port 80.
 async fn serving(rig: &Rig<impl MockCloud>) -> (Machine, Service) {
     let (machine, web) = (rig.add_node(), service("web", &[80]));
     rig.apply(&web).await;
@@ -71,7 +71,8 @@ pub async fn a_dry_run_writes_nothing_and_lists_what_is_then_done(rig: Rig<impl 
 
         assert_eq!(rig.cloud.tap().writes(), []);
         let done = rig.settle(&due).await;
-        // A name can hold a value that the cloud has yet to choose, so kinds are compared.
+        // A name can contain a value that the cloud has not assigned yet, so compare only the
+        // kinds.
         let [planned, done] = [planned, done].map(|reports| {
             BTreeSet::from_iter(
                 reports[&web.uid].changes.iter().map(|c| (c.action, c.kind.clone())),

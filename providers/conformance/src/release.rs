@@ -6,7 +6,7 @@ use cloud_mocks::inspect::Inspect;
 
 use crate::Rig;
 
-/// Adds the machines' Nodes, with pod ranges.
+/// Adds the machines' Nodes, with pod CIDRs.
 pub fn join(rig: &Rig<impl Inspect>, machines: &[Machine]) {
     for (n, machine) in machines.iter().enumerate() {
         rig.join(machine);
@@ -15,8 +15,8 @@ pub fn join(rig: &Rig<impl Inspect>, machines: &[Machine]) {
     }
 }
 
-/// Settles the Services one by one, and then the routes and the tags. A release's writes are
-/// recorded while it does this on an empty fake.
+/// Syncs the Services one by one, and then the routes and the tags. A release's writes are recorded
+/// by running this on an empty fake.
 pub async fn settle(rig: &Rig<impl Inspect>, services: &[Service]) {
     for service in services {
         rig.apply(service).await;

@@ -13,11 +13,11 @@ use cloud_mocks::harsh::Harshness;
 use futures::StreamExt;
 use parking_lot::Mutex;
 
-/// How often [`Rig::settle`] asks again after [`State::Pending`].
-const PATIENCE: usize = 20;
+/// How many times [`Rig::settle`] syncs again after [`State::Pending`].
+const WAIT_LIMIT: usize = 20;
 
-/// A Service `default/<name>` with TCP `ports`. Its UID and node ports follow from its name, so
-/// that runs can be compared.
+/// A Service `default/<name>` with TCP `ports`. Its UID and node ports are derived from its name,
+/// so that runs can be compared.
 pub fn service(name: &str, ports: &[u16]) -> Service {
     let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
     let hash = name.bytes().fold(0xcbf2_9ce4_8422_2325, fnv);
@@ -29,7 +29,7 @@ pub fn service(name: &str, ports: &[u16]) -> Service {
     service
 }
 
-/// Plays the controller's part for one provider.
+/// Drives one provider as the controller would.
 pub struct Rig<C> {
     /// The fake cloud.
     pub cloud: Arc<C>,
@@ -46,7 +46,7 @@ impl<C: MockCloud> Rig<C> {
     pub async fn new(cloud: C, factory: impl ProviderFactory + 'static) -> Self {
         let mut setup = Setup::new(CLUSTER);
         setup.config = Some(ConfigFile::new("cloud.conf", &cloud.cloud_config()));
-        // A fake that has not been made harsh answers every read with the present state.
+        // Until `make_harsh` is called, the fake's reads are never stale.
         setup.read_lag = Duration::ZERO;
         setup.env = cloud.env().into_iter().collect();
         let provider = factory.connect(&setup).await.expect("the provider connects");
@@ -54,19 +54,20 @@ impl<C: MockCloud> Rig<C> {
         Self { cloud, setup, provider, factory, cluster: Arc::default() }
     }
 
-    /// Makes the fake harsh, and restarts the provider with a read lag to match.
+    /// Turns on the fake's stale reads, rate limits, slow states and permission checks, and
+    /// restarts the provider with a matching read lag.
     pub async fn make_harsh(&mut self, harshness: Harshness) {
         self.cloud.make_harsh(harshness);
         self.setup.read_lag = harshness.read_lag;
         self.restart().await;
     }
 
-    /// Replaces the provider by a new one, with empty memory.
+    /// Replaces the provider with a new one that has no in-memory state.
     pub async fn restart(&mut self) {
         self.try_restart().await.expect("the provider connects");
     }
 
-    /// Like [`Rig::restart`], for a setup that may be refused.
+    /// Like [`Rig::restart`], but returns the error if the provider rejects the setup.
     pub async fn try_restart(&mut self) -> Result<(), Error> {
         self.provider = self.factory.connect(&self.setup).await?;
         Ok(())
@@ -78,12 +79,12 @@ impl<C: MockCloud> Rig<C> {
         drivers.find(|driver| driver.info().kind == kind).expect("the provider has this driver")
     }
 
-    /// The cluster as it is now.
+    /// A snapshot of the cluster.
     pub fn cluster(&self) -> Arc<Cluster> {
         self.cluster.lock().clone()
     }
 
-    /// The cluster as it is whenever this is asked.
+    /// A live view of the cluster, which also shows later edits.
     pub fn live(&self) -> Live {
         let cluster = self.cluster.clone();
         Live::new(move || cluster.lock().clone())
@@ -142,8 +143,8 @@ impl<C: MockCloud> Rig<C> {
         uid
     }
 
-    /// Makes one call, checks that each due Service gets one report, and, like the controller,
-    /// stores the addresses and forgets the Services that are gone.
+    /// Syncs the Services in `due` once and checks that each gets one report. Like the controller,
+    /// it stores the addresses and forgets the Services that are gone.
     pub async fn sync(&self, due: &[Uid], mode: Mode, scope: Scope) -> BTreeMap<Uid, Report> {
         let mut batch = Batch::new(due.to_vec(), self.live());
         (batch.mode, batch.scope) = (mode, scope);
@@ -171,12 +172,12 @@ impl<C: MockCloud> Rig<C> {
         });
     }
 
-    /// Applies everything, asking again while the answer is [`State::Pending`]. A report holds
+    /// Runs a full sync, and repeats it while the state is [`State::Pending`]. Each report holds
     /// the changes of all rounds.
     pub async fn settle(&self, due: &[Uid]) -> BTreeMap<Uid, Report> {
         let mut settled = BTreeMap::<Uid, Report>::new();
         let mut due = due.to_vec();
-        for _ in 0..PATIENCE {
+        for _ in 0..WAIT_LIMIT {
             let mut wait = Duration::ZERO;
             let reports =
                 self.sync(&std::mem::take(&mut due), Mode::Apply, Scope::Everything).await;
@@ -196,16 +197,16 @@ impl<C: MockCloud> Rig<C> {
             tokio::time::sleep(wait).await;
         }
         let last = self.cloud.tap().writes().pop();
-        panic!("still pending after {PATIENCE} rounds: {due:?}; the last write was {last:?}");
+        panic!("still pending after {WAIT_LIMIT} rounds: {due:?}; the last write was {last:?}");
     }
 
-    /// Puts and settles one Service, whatever comes of it.
+    /// Adds or replaces one Service and runs [`Rig::settle`] on it. The sync may fail.
     pub async fn try_apply(&self, service: &Service) -> Report {
         let uid = self.put(service);
         self.settle(std::slice::from_ref(&uid)).await.remove(&uid).unwrap()
     }
 
-    /// Puts and settles one Service, which must get an address.
+    /// Like [`Rig::try_apply`], but the Service must get an address.
     pub async fn apply(&self, service: &Service) -> Report {
         let report = self.try_apply(service).await;
         let ready = matches!(&report.state, Ok(State::Ready(ingress)) if !ingress.is_empty());
@@ -213,7 +214,7 @@ impl<C: MockCloud> Rig<C> {
         report
     }
 
-    /// Deletes the load balancer of one Service, which must work.
+    /// Deletes the load balancer of one Service, which must succeed.
     pub async fn delete(&self, service: &Service) -> Report {
         let mut service = service.clone();
         service.want = Want::Absent;
@@ -227,7 +228,7 @@ impl<C: MockCloud> Rig<C> {
         self.cluster().services.keys().cloned().collect()
     }
 
-    /// Settles the members of all Services, as after a change of the Nodes.
+    /// Syncs the backends of all Services, as the controller does after a Node change.
     pub async fn follow_nodes(&self) {
         for (uid, report) in self.sync(&self.uids(), Mode::Apply, Scope::Members).await {
             let kind = report.state.as_ref().err().map(Error::kind);
@@ -236,7 +237,7 @@ impl<C: MockCloud> Rig<C> {
         }
     }
 
-    /// What the cloud holds for a Service, which must have a load balancer.
+    /// The Service's load balancer in the fake cloud, which must exist.
     pub fn balancer(&self, service: &Service) -> Balancer {
         let balancer = self.cloud.balancer(service.uid.as_str());
         balancer.unwrap_or_else(|| panic!("{service} has no load balancer"))

@@ -1,9 +1,9 @@
-//! Finds the parts of a merged write that the cloud refuses, by trying smaller groups.
+//! Finds which items of a batched write the cloud rejects, by retrying smaller groups.
 
 use cloud_api::{Error, Result};
 
-/// Sends all `items` in one call. While the cloud refuses a call, its halves are sent in its place.
-/// Gives the outcome of each call that was not halved, with its items.
+/// Sends all `items` in one call. If the cloud rejects a call, each half is retried separately.
+/// Returns the result of each call that was not split, with its items.
 pub async fn bisect<T: Clone, F: Future<Output = Result<()>>>(
     items: Vec<T>,
     send: impl Fn(Vec<T>) -> F,
@@ -20,9 +20,9 @@ pub async fn bisect<T: Clone, F: Future<Output = Result<()>>>(
     outcomes
 }
 
-/// The groups that are still to be tried, the next one last.
+/// The groups that are still to be tried, as a stack.
 ///
-/// A member fails only when it is refused alone, so it never gets another's error.
+/// An item fails only when it is rejected on its own, so it never gets another item's error.
 pub(crate) struct Bisection<T>(Vec<Vec<T>>);
 
 impl<T> Default for Bisection<T> {
@@ -40,8 +40,8 @@ impl<T> Bisection<T> {
         self.0.pop()
     }
 
-    /// Splits a refused group into the suspects and the rest, which go first. If that separates
-    /// nobody, it splits the group into halves.
+    /// Splits a rejected group into the suspects and the rest, which are tried first. If all or
+    /// none are suspects, it splits the group in half.
     pub fn split(&mut self, group: Vec<T>, is_suspect: impl Fn(&T) -> bool) {
         let (mut later, mut first): (Vec<_>, Vec<_>) = group.into_iter().partition(is_suspect);
         if later.is_empty() || first.is_empty() {

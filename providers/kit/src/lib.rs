@@ -4,12 +4,12 @@
 //! | Part | Job |
 //! |---|---|
 //! | [`Driver`] | Turns a pure [`Reconciler`] into [`cloud_api::LoadBalancers`] |
-//! | [`Writer`] | Merges concurrent requests for one resource into one write |
-//! | [`bisect`] | Halves a call for many items until those that are refused stand alone |
-//! | [`SharedRead`] | Serves concurrent callers from one listing |
-//! | [`Overlay`] | Puts this process's own writes over reads that may lag |
+//! | [`Writer`] | Batches concurrent requests for one resource into one write |
+//! | [`bisect`] | Splits a rejected batch until the bad items are isolated |
+//! | [`SharedRead`] | Serves concurrent callers from one list call |
+//! | [`Overlay`] | Gives read-your-writes on an eventually consistent API |
 //! | [`Throttle`] | Keeps a token bucket and a pause for each of the cloud's rate limits |
-//! | [`Retry`] | Repeats a call with backoff and jitter |
+//! | [`Retry`] | Retries a call with backoff and jitter |
 //! | [`VolumeLocks`] | Keeps a volume from being deleted while a call is attaching it |
 
 mod bisection;

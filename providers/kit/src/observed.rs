@@ -8,9 +8,9 @@ pub enum Observed<T> {
     /// It does not exist.
     #[default]
     Absent,
-    /// It exists, and no write of it is under way.
+    /// It exists, and no write to it is in flight.
     Settled(T),
-    /// A write is under way, or its outcome is not known. `None` stands for absent.
+    /// A write is in flight, or its outcome is unknown. `None` means absent.
     Writing {
         /// The resource if the write has had no effect.
         old: Option<T>,
@@ -36,8 +36,8 @@ impl<T> Observed<T> {
         }
     }
 
-    /// Whether `test` is sure to hold: on both sides of a write, and never if the read failed.
-    /// This is the form of every rule that orders two writes.
+    /// Whether `test` is certain to hold: both before and after a write in flight, and never if the
+    /// read failed. Use it for every rule that makes one write wait for another.
     pub fn surely(&self, test: impl Fn(Option<&T>) -> bool) -> bool {
         match self {
             Self::Absent => test(None),

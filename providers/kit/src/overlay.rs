@@ -1,4 +1,4 @@
-//! This process's own writes, put over reads that may not show them yet.
+//! Read-your-writes on an eventually consistent API: this process's writes override stale reads.
 
 use std::collections::BTreeMap;
 use std::ops::RangeBounds;
@@ -9,16 +9,16 @@ use tokio::time::Instant;
 
 use crate::Observed;
 
-/// How long a write is kept past the lag, for a read that began in time and is still in use.
+/// How long a write is remembered beyond the read lag, since an older read may still be in use.
 const GRACE: Duration = Duration::from_secs(900);
 
 #[derive(Clone, Debug)]
 struct Entry<V> {
-    /// The last write that is known to have worked. Inside it, `None` is a removal.
+    /// The last write that is known to have succeeded. An inner `None` is a deletion.
     stored: Option<Option<V>>,
     /// A later write whose outcome is not known.
-    unsure: Option<Option<V>>,
-    /// When the last write ended. `None` while it is under way.
+    unconfirmed: Option<Option<V>>,
+    /// When the last write ended. `None` while it is in flight.
     ended: Option<Instant>,
 }
 
@@ -28,11 +28,11 @@ struct Entries<K, V> {
     pruned: Instant,
 }
 
-/// Remembers each write for as long as reads may lag. A read that shows a write does not end
-/// that, since the next read may go back in time.
+/// Remembers each write for as long as reads may be stale. A read that shows the write does not end
+/// that, since the next read may be stale again.
 ///
-/// Choose the key as fine as the cloud's writes are: a rule or a member, if those are written
-/// one by one. Other people's changes to the same key stay hidden until the lag has passed.
+/// Make the key as fine-grained as the cloud's writes: a rule or a member, if those are written one
+/// by one. Changes that others make to the same key stay hidden until the read lag has passed.
 #[derive(Debug)]
 pub struct Overlay<K, V> {
     read_lag: Duration,
@@ -46,23 +46,23 @@ impl<K: Ord + Clone, V: Clone> Overlay<K, V> {
         Self { read_lag, entries: Mutex::new(entries) }
     }
 
-    /// Records a write that has worked. `None` is a removal.
+    /// Records a successful write. `None` is a deletion.
     pub fn record(&self, key: K, stored: Option<V>) {
-        let entry = Entry { stored: Some(stored), unsure: None, ended: Some(Instant::now()) };
+        let entry = Entry { stored: Some(stored), unconfirmed: None, ended: Some(Instant::now()) };
         self.insert(key, entry);
     }
 
-    /// Records a write that is about to be sent. Until the result says otherwise, the key reads
-    /// as [`Observed::Writing`], so that the write or its undoing is sent again.
+    /// Records a write that is about to be sent. Until its result is known, the key reads as
+    /// [`Observed::Writing`], so that the planner repeats the write or reverts it.
     pub fn begin(&self, key: K, new: Option<V>) -> PendingWrite<'_, K, V> {
         let before = self.entries.lock().by_key.get(&key).cloned();
         let recent = before.as_ref().filter(|entry| self.covers(entry, Instant::now()));
         let stored = recent.and_then(|entry| entry.stored.clone());
-        self.insert(key.clone(), Entry { stored, unsure: Some(new), ended: None });
+        self.insert(key.clone(), Entry { stored, unconfirmed: Some(new), ended: None });
         PendingWrite { overlay: self, key, before }
     }
 
-    /// What is known of a resource, given a read of it that `began` then.
+    /// What is known of a resource, given a read of it that started at `began`.
     pub fn view(&self, key: &K, read: Option<V>, began: Instant) -> Observed<V> {
         match self.entries.lock().by_key.get(key).filter(|entry| self.covers(entry, began)) {
             Some(entry) => entry.over(read),
@@ -88,14 +88,14 @@ impl<K: Ord + Clone, V: Clone> Overlay<K, V> {
         seen
     }
 
-    /// The keys whose writes a read that `began` then may not show.
+    /// The keys whose writes may be missing from a read that started at `began`.
     pub fn keys(&self, began: Instant) -> Vec<K> {
         let entries = self.entries.lock();
         let recent = entries.by_key.iter().filter(|(_, entry)| self.covers(entry, began));
         recent.map(|(key, _)| key.clone()).collect()
     }
 
-    /// Whether a write of the key has begun and not ended.
+    /// Whether a write of the key is in flight.
     pub fn is_under_way(&self, key: &K) -> bool {
         self.entries.lock().by_key.get(key).is_some_and(|entry| entry.ended.is_none())
     }
@@ -124,7 +124,7 @@ impl<K: Ord + Clone, V: Clone> Overlay<K, V> {
 impl<V: Clone> Entry<V> {
     fn over(&self, read: Option<V>) -> Observed<V> {
         let old = self.stored.clone().unwrap_or(read);
-        match &self.unsure {
+        match &self.unconfirmed {
             Some(new) => Observed::Writing { old, new: new.clone() },
             None => old.into(),
         }
@@ -142,12 +142,12 @@ pub struct PendingWrite<'a, K: Ord + Clone, V: Clone> {
 }
 
 impl<K: Ord + Clone, V: Clone> PendingWrite<'_, K, V> {
-    /// The write has worked, and this is what the cloud stored.
+    /// Records that the write succeeded, and what the cloud stored.
     pub fn stored(self, stored: Option<V>) {
         self.overlay.record(self.key.clone(), stored);
     }
 
-    /// The cloud refused the write, and no attempt at it had an effect.
+    /// Records that the cloud rejected the write, and that no attempt had an effect.
     pub fn refused(mut self) {
         let by_key = &mut self.overlay.entries.lock().by_key;
         match self.before.take() {

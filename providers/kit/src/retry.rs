@@ -1,4 +1,4 @@
-//! Repeats a call with exponential backoff and jitter.
+//! Retries a call with exponential backoff and jitter.
 
 use std::time::Duration;
 
@@ -21,7 +21,7 @@ impl From<Error> for Failure {
     }
 }
 
-/// How often a call is made, and how long the waits between are.
+/// A retry policy: the number of attempts and the backoff between them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Retry {
     attempts: usize,
@@ -31,7 +31,7 @@ pub struct Retry {
 
 impl Retry {
     /// Up to `attempts` calls. The wait starts at `first_wait` and doubles, and jitter adds up to
-    /// as much again. If the cloud asks for more than `longest_wait`, its error is the answer.
+    /// as much again. If the cloud asks for a wait over `longest_wait`, its error is returned.
     pub const fn new(attempts: usize, first_wait: Duration, longest_wait: Duration) -> Self {
         Self { attempts, first_wait, longest_wait }
     }

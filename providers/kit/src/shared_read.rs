@@ -1,4 +1,4 @@
-//! One listing for all concurrent callers.
+//! Shares one list call among concurrent callers.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ pub struct Reading<T> {
     pub value: Arc<T>,
 }
 
-/// A listing that is read once for all who can accept its age. A failure is shared too.
+/// A cached list call, shared by all callers for whom it is recent enough. Errors are shared too.
 #[derive(Debug)]
 pub struct SharedRead<T> {
     spacing: Duration,

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limit {
     size: u32,
-    /// The time that one token takes to come back.
+    /// The time to refill one token.
     interval: Duration,
 }
 
@@ -28,7 +28,7 @@ impl Limit {
         }
     }
 
-    /// The time that all tokens but one take to come back.
+    /// The time to refill all tokens but one.
     fn slack(self) -> Duration {
         self.interval * self.size.saturating_sub(1)
     }
@@ -45,12 +45,12 @@ struct Bucket {
     times: Mutex<Times>,
     /// Serves callers in order.
     queue: tokio::sync::Mutex<()>,
-    /// The same for those of low priority, who hold up no other.
+    /// A separate queue for low-priority callers, so that they block no others.
     low_priority: tokio::sync::Mutex<()>,
 }
 
-/// Holds back the calls that share a key, and no others. A key names one of the cloud's limits,
-/// such as an API action or a resource.
+/// Rate limits calls by key. A key names one of the cloud's limits, such as an API action or a
+/// resource.
 #[derive(Debug)]
 pub struct Throttle {
     longest_pause: Duration,
@@ -58,7 +58,8 @@ pub struct Throttle {
 }
 
 impl Throttle {
-    /// A call that meets a pause longer than `longest_pause` fails, so that its caller can say why.
+    /// A call that would wait for a pause longer than `longest_pause` fails instead, so that its
+    /// caller can report the throttling.
     pub fn new(longest_pause: Duration) -> Self {
         Self { longest_pause, buckets: Mutex::default() }
     }
@@ -74,8 +75,8 @@ impl Throttle {
         self.take(key, &bucket, limit).await
     }
 
-    /// Like [`Throttle::acquire`], at the lowest priority: it takes a token only while the bucket
-    /// is over half full, and so never one that another caller waits for.
+    /// Like [`Throttle::acquire`], at low priority: it takes a token only while the bucket is over
+    /// half full, so it never takes one that another caller is waiting for.
     ///
     /// # Errors
     ///
@@ -107,8 +108,8 @@ impl Throttle {
         }
     }
 
-    /// Records that the cloud has throttled a call. Nobody uses the key for `length`, and its
-    /// bucket then starts with one token.
+    /// Records that the cloud has throttled a call. Calls with this key wait for `length`, and the
+    /// bucket then restarts with one token.
     pub fn pause(&self, key: &str, limit: Limit, length: Duration) {
         let bucket = self.bucket(key);
         let mut times = bucket.times.lock();

@@ -7,8 +7,8 @@ use cloud_api::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 
-/// A lock for each volume. The cloud guards a volume only once it has been asked to attach it,
-/// and a call may wait long before it asks.
+/// A lock for each volume. The cloud blocks a deletion only once it has received the attach
+/// request, and an attach may be queued here for long before that.
 #[derive(Debug, Default)]
 pub struct VolumeLocks(Mutex<HashMap<String, Weak<RwLock<()>>>>);
 

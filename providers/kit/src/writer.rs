@@ -1,4 +1,4 @@
-//! One writer for each resource, which merges the requests that wait for it.
+//! Serialises the writes to each resource, and batches the requests that are waiting.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -14,7 +14,7 @@ use crate::bisection::Bisection;
 
 /// How requests for one resource become one write.
 pub trait MergedWrite<Request, Answer>: Sync {
-    /// Carries out all the requests, and answers each in order. It must be idempotent.
+    /// Applies all the requests, and returns their results in order. It must be idempotent.
     ///
     /// # Errors
     ///
@@ -25,16 +25,16 @@ pub trait MergedWrite<Request, Answer>: Sync {
         requests: &[Request],
     ) -> impl Future<Output = Result<Vec<Result<Answer>>>> + Send;
 
-    /// Whether the cloud refused the content, so that the write may work without some requests.
+    /// Whether the cloud rejected the content, so that the write may succeed without some requests.
     fn is_refusal(&self, error: &Error) -> bool;
 
-    /// Whether the refusal names this request. That saves halving.
+    /// Whether the error names this request, which shortens the bisection.
     fn blames(&self, _error: &Error, _request: &Request) -> bool {
         false
     }
 
-    /// The least time between the start of a write of this many requests and the next one's. A
-    /// burst then shares fewer calls.
+    /// The minimum time from the start of a write of this many requests to the start of the next. A
+    /// burst then needs fewer calls.
     fn spacing(&self, _requests: usize) -> Duration {
         Duration::ZERO
     }
@@ -48,9 +48,9 @@ struct Queue<Request, Answer> {
     turn: tokio::sync::Mutex<Option<Instant>>,
 }
 
-/// Makes one write at a time for each resource, and all resources at once. The requests that
-/// arrive during a write share the next. If the cloud refuses that, it is bisected until each
-/// request has worked or has been refused alone.
+/// Makes one write at a time for each resource; different resources are written concurrently.
+/// Requests that arrive during a write are batched into the next. If the cloud rejects a batch, it
+/// is bisected until each request has succeeded or has been rejected on its own.
 ///
 /// It spawns no task: one of the callers makes the write, and another takes over if it is dropped.
 pub struct Writer<Request, Answer> {
@@ -65,8 +65,8 @@ impl<Request, Answer> Default for Writer<Request, Answer> {
 }
 
 impl<Request: Clone, Answer> Writer<Request, Answer> {
-    /// Lets the next write start beside one that has taken this long, so that a call that hangs
-    /// holds up nobody else. Only for a resource whose writes are deltas that can overlap.
+    /// Lets the next write start once the current one has taken this long, so that a hung call
+    /// blocks no other. Use it only if the writes are deltas that are safe to run concurrently.
     #[must_use]
     pub fn with_patience(self, patience: Duration) -> Self {
         Self { patience: Some(patience), ..self }
@@ -76,7 +76,7 @@ impl<Request: Clone, Answer> Writer<Request, Answer> {
     ///
     /// # Errors
     ///
-    /// A refusal of this request, or a failure of the whole write.
+    /// If this request is rejected, or the whole write fails.
     pub async fn submit(
         &self,
         resource: &str,
@@ -99,7 +99,7 @@ impl<Request: Clone, Answer> Writer<Request, Answer> {
             if let Some(start) = turn.filter(|start| *start > Instant::now()) {
                 sleep_until(start).await;
             }
-            // Lets callers that are ready to run join in.
+            // Lets other callers that are ready to run join this batch.
             tokio::task::yield_now().await;
             let waiting = std::mem::take(&mut *queue.waiting.lock());
             *turn = Some(Instant::now() + merged.spacing(waiting.len()));
@@ -147,8 +147,11 @@ async fn write_all<Request: Clone, Answer>(
             Err(error) => group.iter().map(|_| Err(error.clone())).collect::<Vec<_>>().into_iter(),
         };
         for (_, sender) in group {
-            let missing =
-                || Err(Error::transient(format!("the write of {resource} gave no answer")));
+            let missing = || {
+                Err(Error::transient(format!(
+                    "the write of {resource} returned no result for this request"
+                )))
+            };
             drop(sender.send(answers.next().unwrap_or_else(missing)));
         }
     }

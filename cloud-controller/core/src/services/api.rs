@@ -8,18 +8,19 @@ use cloud_api::{Endpoint, HealthCheck, Node, Result, Service, Uid};
 
 use crate::text::abridge;
 
-/// A Service that wants a load balancer of ours or may still have one. Others are not kept.
+/// A Service that wants a load balancer of ours or may still have one. Others are not cached.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ServiceView {
     pub service: Arc<Service>,
     pub has_finalizer: bool,
-    /// Whether it is a `LoadBalancer` of no class or of one that we serve, so that its addresses are ours to write.
+    /// Whether it is a `LoadBalancer` with no class or a class that we serve. Only then do we write
+    /// its addresses.
     pub is_ours: bool,
     /// `cloud-controller/LoadBalancerReady`.
     pub condition: Option<Condition>,
     /// `cloud-controller/BackendsHealthy`.
     pub health: Option<Condition>,
-    /// Why nothing may be written to the cloud for it yet: another controller still works on it.
+    /// Why cloud writes for it are blocked: another controller still manages it.
     pub hold: Option<String>,
     /// The readiness gates that its new Pods get.
     pub readiness_gates: BTreeSet<String>,
@@ -62,9 +63,9 @@ impl Condition {
 /// A Node, as far as load balancers are concerned.
 #[derive(Clone, Debug, PartialEq)]
 pub struct NodeState {
-    /// Its `backend` takes no account of the mark.
+    /// Its `backend` field ignores `mark`.
     pub node: Arc<Node>,
-    /// Until it is, a sync could not find its instance.
+    /// A sync cannot find the instance of a Node that is not initialised.
     pub is_initialised: bool,
     pub is_ready: bool,
     pub mark: Option<Mark>,
@@ -79,7 +80,7 @@ impl NodeState {
     }
 }
 
-/// What says that a Node is about to go.
+/// The kind of taint or cordon that marks a Node for removal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mark {
     /// The cluster autoscaler's taint, which Go's controllers obey too.
@@ -90,11 +91,11 @@ pub enum Mark {
 /// The endpoints of a Service.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Endpoints {
-    /// Whether one is ready.
+    /// Whether any endpoint is ready.
     pub any: bool,
-    /// The Nodes that have one. Kept only for `externalTrafficPolicy: Local`.
+    /// The Nodes that have a ready endpoint. Kept only for `externalTrafficPolicy: Local`.
     pub nodes: BTreeSet<String>,
-    /// Each of them, ready or not. Kept only if the load balancer's members follow them.
+    /// All endpoints, ready or not. Kept only if the load balancer's members depend on them.
     pub all: Option<Arc<[Endpoint]>>,
 }
 
@@ -118,7 +119,7 @@ pub enum EventType {
 
 /// The API server and the cache of its EndpointSlices.
 pub trait ClusterApi: Send + Sync + 'static {
-    /// `None` if they have not been read, or may not be.
+    /// The Service's endpoints. `None` if they have not been read, or RBAC forbids it.
     fn endpoints(&self, service: &Uid) -> Option<Arc<Endpoints>>;
 
     /// Sets or removes a Node's `Drained` condition.
@@ -131,7 +132,7 @@ pub trait ClusterApi: Send + Sync + 'static {
     /// Writes to the Service that was last seen as `view`.
     fn write(&self, view: &ServiceView, write: &Write) -> impl Future<Output = Result<()>> + Send;
 
-    /// Passes the results of the health checks on to the readiness gates of the Service's Pods.
+    /// Updates the readiness gates of the Service's Pods from the health check results.
     fn set_gates(
         &self,
         _view: &ServiceView,

@@ -1,4 +1,4 @@
-//! Which Nodes or Pods serve one Service: by what Kubernetes knows, and by the cloud's health checks.
+//! Which Nodes or Pods serve a Service, according to Kubernetes and the cloud's health checks.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -73,17 +73,17 @@ impl Results {
     }
 }
 
-/// How far a load balancer can rely on a Node.
+/// How well a Node can serve a load balancer, from worst to best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     CannotServe,
-    /// It could serve if it were put back in.
-    TakenOut,
+    /// It was removed from the load balancer, but could serve if it were added again.
+    Removed,
     Member,
     Healthy,
 }
 
-/// One Service among the Nodes.
+/// The Nodes and endpoints, as candidates to serve one Service.
 pub struct Backends<'a> {
     service: &'a Service,
     pub(super) nodes: &'a Nodes,
@@ -110,7 +110,7 @@ impl<'a> Backends<'a> {
         self.service.traffic_policy != TrafficPolicy::Cluster && !self.skips_nodes
     }
 
-    /// The endpoints that should be members themselves.
+    /// The endpoints that should be direct targets of the load balancer.
     pub(super) fn pods(&self) -> impl Iterator<Item = &'a Endpoint> + use<'a> {
         let all = self.endpoints.and_then(|it| it.all.as_deref()).filter(|_| self.skips_nodes);
         all.into_iter().flatten().filter(|endpoint| endpoint.is_target())
@@ -140,11 +140,11 @@ impl<'a> Backends<'a> {
         }
     }
 
-    /// The marked Nodes that the load balancer keeps. `kept` is the last answer, and `is_out` says
-    /// whether a marked Node has been let go.
+    /// The marked Nodes that the load balancer must keep. `kept` is the previous result, and
+    /// `is_out` says whether a marked Node is already being removed.
     ///
-    /// The best marked Node stays if it is better than every Node without a mark. So it stays until
-    /// its successor is healthy, and it comes back if the successor fails.
+    /// The best marked Node is kept if it ranks above every unmarked Node. So it stays until its
+    /// replacement is healthy, and is added again if the replacement fails.
     pub fn last_serving(
         &self,
         kept: &BTreeSet<String>,
@@ -154,8 +154,8 @@ impl<'a> Backends<'a> {
         let marked = self.nodes.iter().filter(|(_, state)| state.mark.is_some());
         let rank = |name: &str, state| match self.rank(state) {
             Rank::CannotServe => Rank::CannotServe,
-            _ if is_out(name) => Rank::TakenOut,
-            // An earlier process kept it, and may have known more than this one does yet.
+            _ if is_out(name) => Rank::Removed,
+            // An earlier process kept it, perhaps on health results that we have not read yet.
             _ if awaits_results && kept.contains(name) => Rank::Healthy,
             rank => rank,
         };
@@ -165,7 +165,8 @@ impl<'a> Backends<'a> {
         let best = ranked.max().filter(|&(best, ..)| {
             best > Rank::CannotServe && staying.all(|state| self.rank(state) < best)
         });
-        // Any Node may have the last Pod, so only the mark that Go obeys takes one out.
+        // Without endpoints, any Node may have the last Pod. So only the autoscaler's taint, which
+        // Go obeys too, removes a Node.
         let may_have_last_pod = marked.filter(|(name, state)| {
             self.is_blind()
                 && rank(name, state) >= Rank::Member
@@ -175,7 +176,7 @@ impl<'a> Backends<'a> {
         may_have_last_pod.map(|(name, _)| name).chain(best).cloned().collect()
     }
 
-    /// Sorts the targets that should pass by their results. `kept` are the marked Nodes that stay.
+    /// Groups the targets that should be healthy by result. `kept` are the marked Nodes that stay.
     pub fn tally(&self, kept: &BTreeSet<String>) -> Tally<'a> {
         let mut tally = Tally {
             is_blind: self.is_blind(),
@@ -190,7 +191,7 @@ impl<'a> Backends<'a> {
             match self.results.and_then(|results| results.get(name)) {
                 Some(None) => {
                     tally.healthy += 1;
-                    tally.has_doubt |= !state.is_ready;
+                    tally.has_stale_result |= !state.is_ready;
                 }
                 Some(Some(failure)) => tally.failing.entry(failure).or_default().push(name),
                 None if state.is_ready => tally.unchecked.push(name),
@@ -206,7 +207,7 @@ impl<'a> Backends<'a> {
             *known = known.or(result);
         }
         for (name, result) in pods {
-            let name = name.unwrap_or("an endpoint that is no Pod");
+            let name = name.unwrap_or("an endpoint without a Pod");
             match result {
                 Some(None) => tally.healthy += 1,
                 Some(Some(failure)) => tally.failing.entry(failure).or_default().push(name),
@@ -217,7 +218,7 @@ impl<'a> Backends<'a> {
     }
 }
 
-/// The cloud's view of the targets that should serve a Service.
+/// The health check results of the targets that should serve a Service.
 #[derive(Default)]
 pub struct Tally<'a> {
     pub healthy: usize,
@@ -227,8 +228,8 @@ pub struct Tally<'a> {
     pub lacks_endpoints: bool,
     /// Nodes without a Pod are counted too, and are expected to fail.
     is_blind: bool,
-    /// Whether the cloud has yet to notice that a Node is not ready.
-    pub(super) has_doubt: bool,
+    /// Whether a Node that is not Ready still shows as healthy in the cloud.
+    pub(super) has_stale_result: bool,
 }
 
 impl Tally<'_> {
@@ -241,9 +242,10 @@ impl Tally<'_> {
         self.healthy > 0 && !self.lacks_endpoints
     }
 
-    /// `BackendsHealthy`.
+    /// The `BackendsHealthy` condition.
     pub fn condition(&self) -> Condition {
-        let (healthy, total) = (self.healthy, self.total());
+        let healthy = self.healthy;
+        let total = self.total();
         let count = format!("{healthy} of {total} targets are healthy");
         if self.lacks_endpoints {
             let message = "The Service has no ready endpoint. Check its selector and its Pods";
@@ -276,7 +278,7 @@ impl Tally<'_> {
     }
 }
 
-/// The first few of some names.
+/// The first three names, and how many more there are.
 pub(super) fn some(names: &[impl AsRef<str>]) -> String {
     let first: Vec<_> = names.iter().take(3).map(AsRef::as_ref).collect();
     match names.len() - first.len() {
@@ -285,7 +287,7 @@ pub(super) fn some(names: &[impl AsRef<str>]) -> String {
     }
 }
 
-/// Gives a provider's view the Nodes, with the marked ones draining.
+/// Sets the Nodes in the provider's snapshot. Marked Nodes are set to `draining`.
 pub fn set_nodes(
     cluster: &mut Cluster,
     nodes: &Nodes,

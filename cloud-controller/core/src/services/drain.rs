@@ -1,4 +1,4 @@
-//! How far the marked Nodes have left one Service's load balancer.
+//! Tracks the removal of marked Nodes from one Service's load balancer.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -8,44 +8,44 @@ use tokio::time::Instant;
 
 use super::backends::{Backends, Nodes};
 
-/// The reason of `Drained` for a Node that a Service cannot do without.
+/// The reason of the `Drained` condition on the last Node that serves a Service.
 pub(super) const LAST_SERVING: &str = "LastServingNode";
-/// The least and the most time between two looks at a Node that the cloud is draining.
+/// The minimum and maximum interval for polling a Node that the cloud is draining.
 const POLL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(15));
 
 struct Leaving {
-    /// Only a sync that began after this knew that the Node is to leave.
+    /// When the removal was decided. Reports of syncs that began earlier are ignored.
     since: Instant,
     attached: Option<Attached>,
-    /// When traffic ends at the earliest, once the Node has been taken out.
-    quiet_at: Option<Instant>,
+    /// The earliest time at which traffic ends, once the Node has been removed.
+    drained_at: Option<Instant>,
 }
 
 impl Leaving {
     fn new() -> Self {
-        Self { since: Instant::now(), attached: Some(Attached::Member), quiet_at: None }
+        Self { since: Instant::now(), attached: Some(Attached::Member), drained_at: None }
     }
 }
 
-/// Where one marked Node stands with one load balancer.
+/// The drain progress of one marked Node on one load balancer.
 pub(super) enum Progress<'a> {
     Kept,
     Pinned(&'a str),
     Leaving,
-    /// It is out, and its last traffic ends at this time.
+    /// It was removed, and its traffic ends at this time.
     Out(Instant),
 }
 
 #[derive(Default)]
 pub struct Drain {
-    /// The marked Nodes that the load balancer cannot do without.
+    /// The marked Nodes that stay because they are the last that serve the Service.
     pub kept: BTreeSet<String>,
     /// The other marked Nodes.
     leaving: BTreeMap<String, Leaving>,
 }
 
 impl Drain {
-    /// Takes up what the Nodes' conditions say of earlier decisions.
+    /// Restores the decisions of an earlier process from the Nodes' `Drained` conditions.
     pub fn resume(service: &Service, nodes: &Nodes) -> Self {
         let mut drain = Self::default();
         for (name, state) in nodes.iter().filter(|(_, state)| state.mark.is_some()) {
@@ -62,9 +62,9 @@ impl Drain {
         drain
     }
 
-    /// Decides which marked Nodes stay, and says whether the members have to follow.
+    /// Decides which marked Nodes stay, and returns whether the members need a sync.
     pub fn decide(&mut self, backends: &Backends, awaits_results: bool) -> bool {
-        let is_out = |name: &str| self.has_let_go(name);
+        let is_out = |name: &str| self.is_leaving(name);
         let kept = backends.last_serving(&self.kept, is_out, awaits_results);
         let mut leaving = BTreeMap::new();
         let mut has_changed = kept != self.kept;
@@ -85,19 +85,19 @@ impl Drain {
         self.kept.is_empty() && self.leaving.is_empty()
     }
 
-    pub(super) fn has_let_go(&self, name: &str) -> bool {
+    pub(super) fn is_leaving(&self, name: &str) -> bool {
         self.leaving.contains_key(name)
     }
 
-    /// Forgets how far a Node had come. Another Service has kept it, perhaps in a shared pool.
+    /// Resets a Node's progress, since another Service has kept it, perhaps in a shared pool.
     pub(super) fn restart(&mut self, name: &str) {
         if let Some(leaving) = self.leaving.get_mut(name) {
             *leaving = Leaving::new();
         }
     }
 
-    /// Takes in the report of a sync that `began` then. Says when to look again, if the cloud is
-    /// still draining a Node or has yet to take one out that `is_awaited`.
+    /// Records the report of a sync that started at `began`. Returns when to poll again, if a Node
+    /// that `is_awaited` is still a member or is still being drained by the cloud.
     pub(super) fn note(
         &mut self,
         report: &Report,
@@ -116,15 +116,15 @@ impl Drain {
             if is_known && leaving.since <= began {
                 leaving.attached = members.and_then(|members| members.attached.get(name)).cloned();
                 if matches!(leaving.attached, None | Some(Attached::Draining)) {
-                    leaving.quiet_at.get_or_insert(Instant::now() + drain_time);
+                    leaving.drained_at.get_or_insert(Instant::now() + drain_time);
                 } else {
-                    leaving.quiet_at = None;
+                    leaving.drained_at = None;
                 }
             }
-            // A sync that failed or is pending comes back by itself.
+            // A sync that failed or is pending is retried anyway.
             let is_moving = matches!(leaving.attached, Some(Attached::Member | Attached::Draining));
             if has_settled && is_moving && is_awaited(name) {
-                let wait = leaving.quiet_at.map_or(POLL.1, |at| at - Instant::now());
+                let wait = leaving.drained_at.map_or(POLL.1, |at| at - Instant::now());
                 let wait = wait.max((drain_time / 8).clamp(POLL.0, POLL.1));
                 again = Some(again.map_or(wait, |other| wait.min(other)));
             }
@@ -136,7 +136,7 @@ impl Drain {
         match self.leaving.get(name) {
             None if self.kept.contains(name) => Progress::Kept,
             Some(Leaving { attached: Some(Attached::Pinned(why)), .. }) => Progress::Pinned(why),
-            Some(Leaving { attached: None, quiet_at: Some(at), .. }) => Progress::Out(*at),
+            Some(Leaving { attached: None, drained_at: Some(at), .. }) => Progress::Out(*at),
             _ => Progress::Leaving,
         }
     }

@@ -1,4 +1,4 @@
-//! The Nodes that are marked to go: which of them stay, and their `Drained` conditions.
+//! Nodes that are marked for removal: which of them must stay, and their `Drained` conditions.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use super::backends::some;
 use super::drain::{LAST_SERVING, Progress};
 use super::{ClusterApi, Condition, Controller};
 
-/// A Node that has a mark, or still has the condition from one.
+/// A Node that is marked for removal, or still has the `Drained` condition of an earlier mark.
 pub(super) struct Marked {
     /// The condition that it should have.
     wanted: Option<Condition>,
@@ -20,15 +20,15 @@ pub(super) struct Marked {
 }
 
 impl Marked {
-    /// A read that goes back in time does not undo this. Only a Service that needs the Node does.
+    /// A stale read does not reset this. Only a Service that needs the Node again does.
     pub fn is_drained(&self) -> bool {
         self.wanted.as_ref().is_some_and(Condition::is_true)
     }
 }
 
 impl<A: ClusterApi> Controller<'_, A> {
-    /// Decides for each Service which marked Nodes stay, and shows the Nodes to the provider. It
-    /// sees a mark only together with that decision.
+    /// Decides for each Service which marked Nodes stay, then updates the provider's snapshot. The
+    /// provider thus never sees a mark without that decision.
     pub(super) fn decide_drains(&mut self) {
         for (name, state) in &self.nodes {
             if state.mark.is_some() || state.drained.is_some() {
@@ -48,7 +48,7 @@ impl<A: ClusterApi> Controller<'_, A> {
                 let awaits_results = self.checks.is_some() && entry.health.is_unread();
                 let has_changed =
                     drain.decide(&entry.backends(&self.nodes, self.balancers), awaits_results);
-                // The first sync of a Service settles its members anyway.
+                // The first sync of a Service updates its members anyway.
                 if has_changed && !entry.is_unsynced() {
                     self.members.add(uid.clone());
                 }
@@ -68,20 +68,20 @@ impl<A: ClusterApi> Controller<'_, A> {
             }
         }
         self.snapshot.set_nodes(&self.nodes, last_serving);
-        self.judge_drains();
+        self.update_drained_conditions();
     }
 
-    /// Works out each `Drained` condition, and queues those that have to be written.
-    pub(super) fn judge_drains(&mut self) {
-        self.next_quiet = None;
+    /// Computes each `Drained` condition, and queues those that have changed.
+    pub(super) fn update_drained_conditions(&mut self) {
+        self.next_drain_end = None;
         for name in self.marked.keys().cloned().collect::<Vec<_>>() {
             let state = self.nodes.get(&name);
             let actual = state.and_then(|state| state.drained.as_deref()).cloned();
             let has_mark = state.is_some_and(|state| state.mark.is_some());
-            let verdict = has_mark.then(|| self.verdict(&name));
+            let condition = has_mark.then(|| self.drained_condition(&name));
             let Some(marked) = self.marked.get_mut(&name) else { continue };
             if !has_mark || marked.is_kept || !marked.is_drained() {
-                marked.wanted = verdict;
+                marked.wanted = condition;
             }
             if marked.is_writing {
                 continue;
@@ -97,8 +97,10 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
     }
 
-    fn verdict(&mut self, name: &str) -> Condition {
-        let (mut keepers, mut waiting, mut obstacle) = (Vec::new(), Vec::new(), None);
+    fn drained_condition(&mut self, name: &str) -> Condition {
+        let mut keepers = Vec::new();
+        let mut waiting = Vec::new();
+        let mut blocker = None;
         let mut is_blind = false;
         for entry in self.entries.values().filter(|entry| entry.has_load_balancer()) {
             let service = &entry.view.service;
@@ -108,18 +110,19 @@ impl<A: ClusterApi> Controller<'_, A> {
                     is_blind |= entry.backends(&self.nodes, self.balancers).is_blind();
                 }
                 Progress::Pinned(why) => {
-                    obstacle = Some(format!("It stays behind Service {service}: {why}"));
+                    blocker = Some(format!("It stays behind Service {service}: {why}"));
                 }
                 Progress::Out(at) if at <= Instant::now() => {}
                 Progress::Out(at) => {
-                    self.next_quiet = Some(self.next_quiet.map_or(at, |other| at.min(other)));
+                    self.next_drain_end =
+                        Some(self.next_drain_end.map_or(at, |other| at.min(other)));
                     waiting.push(service.to_string());
                 }
-                // No client knows of a load balancer that has no address.
+                // A load balancer without an address has no clients.
                 Progress::Leaving if entry.service().ingress.is_empty() => {}
-                Progress::Leaving => match entry.obstacle() {
+                Progress::Leaving => match entry.blocker() {
                     Some(why) => {
-                        obstacle = Some(format!("It stays behind Service {service}: {why}"))
+                        blocker = Some(format!("It stays behind Service {service}: {why}"))
                     }
                     None => waiting.push(service.to_string()),
                 },
@@ -127,15 +130,15 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
         keepers.sort();
         waiting.sort();
-        // The next process reads from this message which Services keep the Node.
+        // After a restart, `Drain::resume` parses the Service names out of this message.
         let keepers = keepers.join(", ");
         let (reason, message) = if is_blind {
-            let cure = "Let the controller list and watch endpointslices, or drain the Node anyway";
-            (LAST_SERVING, format!("It may have the last Pod of Service {keepers}. {cure}"))
+            let fix = "Let the controller list and watch endpointslices, or drain the Node anyway";
+            (LAST_SERVING, format!("It may have the last Pod of Service {keepers}. {fix}"))
         } else if !keepers.is_empty() {
-            let cure = "Add a replica on another Node, and wait until that Node is healthy";
-            (LAST_SERVING, format!("It is the last Node that serves Service {keepers}. {cure}"))
-        } else if let Some(why) = obstacle {
+            let fix = "Add a replica on another Node, and wait until that Node is healthy";
+            (LAST_SERVING, format!("It is the last Node that serves Service {keepers}. {fix}"))
+        } else if let Some(why) = blocker {
             ("Blocked", why)
         } else if !waiting.is_empty() {
             ("Draining", format!("Traffic may still come through Service {}", some(&waiting)))
@@ -154,7 +157,9 @@ impl<A: ClusterApi> Controller<'_, A> {
             return self.node_status.remove(&name);
         }
         marked.is_writing = true;
-        let (api, state, wanted) = (self.api, state.clone(), marked.wanted.clone());
+        let api = self.api;
+        let state = state.clone();
+        let wanted = marked.wanted.clone();
         let send = async move {
             let result = api.write_drained(&state, wanted.as_ref()).await;
             (name, result.map(|()| wanted))
@@ -162,7 +167,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         self.node_writes.push(send.boxed());
     }
 
-    /// Assumes that a write has landed, without waiting for the watch to say so.
+    /// Updates the cached Node after a write, without waiting for the watch event.
     pub(super) fn wrote_drained(&mut self, name: String, result: Result<Option<Condition>>) {
         let _span = tracing::error_span!("sync", node = %name).entered();
         self.marked.entry(name.clone()).and_modify(|marked| marked.is_writing = false);
@@ -174,6 +179,6 @@ impl<A: ClusterApi> Controller<'_, A> {
             self.nodes.entry(name.clone()).and_modify(|state| state.drained = written);
         });
         self.node_status.finish(name.clone(), format_args!("Node {name}"), &result);
-        self.judge_drains();
+        self.update_drained_conditions();
     }
 }

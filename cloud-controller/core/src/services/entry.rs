@@ -1,4 +1,4 @@
-//! What the controller knows of one Service, and which write to the API server follows from it.
+//! The controller's state for one Service, and the API server write that it needs next.
 
 use std::sync::Arc;
 
@@ -7,19 +7,19 @@ use tokio::time::Instant;
 
 use super::backends::{Backends, Nodes};
 use super::drain::Drain;
-use super::health::{Level, Monitor};
+use super::health::{HealthLevel, HealthMonitor};
 use super::{Condition, Endpoints, ServiceView, Write};
 
-/// The cure for drift.
+/// How a user repairs drift, for messages.
 pub const REPAIR: &str =
     "change any annotation of the Service, or run the controller with --drift=repair";
-/// The reason of the condition and the event of a Service that has a hold.
+/// The condition and event reason for a Service that another controller still manages.
 pub const HAND_OVER: &str = "WaitingForHandOver";
 const GONE_UNCONFIRMED: &str = "The load balancer is deleted. The finalizer stays until the \
     controller has run for --cloud-read-lag, since the cloud may not yet show all that the previous \
     controller made";
 
-/// What the last full sync came to.
+/// The outcome of the last full sync.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Outcome {
     Unknown,
@@ -27,7 +27,7 @@ pub(super) enum Outcome {
     Pending,
     Failed(Error),
     Elsewhere,
-    /// No read shows anything of it, but reads may still hide what an earlier process made.
+    /// Reads show no resources, but may be too stale to show what an earlier process created.
     GoneUnconfirmed,
     Gone,
 }
@@ -60,7 +60,7 @@ impl Phase {
 pub(super) struct Entry {
     /// The Service on the API server, or as it was last seen.
     pub view: Arc<ServiceView>,
-    /// Whether it left the cache before we had cleaned up: someone took the finalizer off.
+    /// Whether it left the cache before our clean-up, because someone removed the finalizer.
     vanished: bool,
     pub outcome: Outcome,
     /// The addresses that the provider last reported.
@@ -69,7 +69,7 @@ pub(super) struct Entry {
     pub generation: u64,
     /// The generation with which the latest full sync began.
     pub attempted: u64,
-    /// The generation with which the last full sync that has ended began.
+    /// The generation with which the last finished full sync began.
     pub applied: u64,
     /// What a repair would change, if the cloud has drifted.
     pub drift: Option<String>,
@@ -77,28 +77,28 @@ pub(super) struct Entry {
     pub unmet: Option<Warning>,
     /// Why the load balancer has no members, if it has none.
     pub no_members: Option<String>,
-    /// Why the members could not follow the Nodes.
+    /// Why the last update of the members failed.
     pub members_error: Option<Error>,
     pub endpoints: Option<Arc<Endpoints>>,
-    pub health: Monitor,
+    pub health: HealthMonitor,
     pub drain: Drain,
-    /// Whether its members may be stale if the full sync under way fails.
-    pub owes_members: bool,
+    /// Whether a members sync must be queued if the running full sync fails.
+    pub needs_members_sync: bool,
     /// Whether an earlier process may have written to the cloud for it.
     pub is_inherited: bool,
     pub syncing_since: Option<Instant>,
     /// When the last sync that wrote ended.
     pub changed_at: Option<Instant>,
     pub writing: bool,
-    /// How the metrics count it.
-    pub counted: Option<(Phase, Level)>,
+    /// The labels under which the gauges currently count it.
+    pub counted: Option<(Phase, HealthLevel)>,
 }
 
 impl Entry {
     pub fn new(view: Arc<ServiceView>, nodes: &Nodes) -> Self {
         Self {
             drain: Drain::resume(&view.service, nodes),
-            owes_members: view.has_finalizer,
+            needs_members_sync: view.has_finalizer,
             view,
             vanished: false,
             outcome: Outcome::Unknown,
@@ -111,7 +111,7 @@ impl Entry {
             no_members: None,
             members_error: None,
             endpoints: None,
-            health: Monitor::default(),
+            health: HealthMonitor::default(),
             is_inherited: false,
             syncing_since: None,
             changed_at: None,
@@ -120,8 +120,8 @@ impl Entry {
         }
     }
 
-    /// Takes in a change from the watch, and says whether a full sync is due. A change of the
-    /// status alone is not: our own writes come back this way.
+    /// Applies a watch event, and returns whether a full sync is needed. A change of the status
+    /// alone needs none: our own writes come back this way.
     pub fn update(&mut self, new: Option<Arc<ServiceView>>) -> bool {
         self.vanished = new.is_none();
         let new = new.unwrap_or_else(|| {
@@ -136,14 +136,15 @@ impl Entry {
         if old.service.want != self.view.service.want {
             self.outcome = Outcome::Unknown;
             self.ingress = None;
-            self.health = Monitor::default();
+            self.health = HealthMonitor::default();
         }
         let is_edit = same_status != *self.view.service;
         self.generation += u64::from(is_edit);
         is_edit || old.hold != self.view.hold
     }
 
-    /// The Service as the provider sees it: with the newest addresses, written yet or not.
+    /// The Service as the provider sees it: with the latest addresses, even if not yet in its
+    /// status.
     pub fn service(&self) -> Arc<Service> {
         let mut service = self.view.service.clone();
         if let Some(ingress) = self.ingress.as_ref().filter(|&new| *new != service.ingress) {
@@ -152,15 +153,15 @@ impl Entry {
         service
     }
 
-    /// Whether the provider may be given it now. Nothing is created without the finalizer.
+    /// Whether a sync may start now. Nothing is created without the finalizer.
     pub fn may_sync(&self) -> bool {
         let guarded = self.view.has_finalizer || self.view.service.want == Want::Absent;
-        // A write under way with an unknown outcome may be the one that takes the finalizer off.
+        // The write in flight may be the one that removes the finalizer.
         let releasing = self.writing && matches!(self.outcome, Outcome::Unknown | Outcome::Gone);
         guarded && !releasing && self.syncing_since.is_none() && !self.is_stopped()
     }
 
-    /// Whether it is paused, or still another controller's.
+    /// Whether it is paused, or still managed by another controller.
     pub fn is_stopped(&self) -> bool {
         self.view.service.paused || self.view.hold.is_some()
     }
@@ -192,15 +193,15 @@ impl Entry {
         backends
     }
 
-    /// What keeps its members from following the Nodes.
-    pub fn obstacle(&self) -> Option<String> {
+    /// What blocks updates of its members.
+    pub fn blocker(&self) -> Option<String> {
         if self.view.service.paused {
             return Some("it has the annotation cloud-controller/paused".into());
         }
         self.view.hold.clone().or(self.members_error.as_ref().map(ToString::to_string))
     }
 
-    /// Whether it was removed while stopped, which leaves its load balancer to others.
+    /// Whether it was deleted while paused or held. Its load balancer is then left alone.
     pub fn is_abandoned(&self) -> bool {
         self.vanished && self.is_stopped() && self.syncing_since.is_none() && !self.writing
     }
@@ -215,7 +216,7 @@ impl Entry {
             _ if self.view.service.paused => Phase::Paused,
             Outcome::Failed(_) => Phase::Failing,
             Outcome::Ready if self.drift.is_some() => Phase::Drifted,
-            Outcome::Ready if self.shortfall().is_some() => Phase::Failing,
+            Outcome::Ready if self.not_ready_reason().is_some() => Phase::Failing,
             Outcome::Ready | Outcome::Elsewhere => Phase::Ready,
             Outcome::Unknown | Outcome::Pending | Outcome::GoneUnconfirmed | Outcome::Gone => {
                 Phase::Pending
@@ -250,7 +251,7 @@ impl Entry {
         (!self.vanished && wanted != **view).then_some(Write::Status(wanted))
     }
 
-    /// Assumes that a write has landed, without waiting for the watch to say so.
+    /// Updates the cached Service after a write, without waiting for the watch event.
     pub fn wrote(&mut self, write: &Write) {
         let view = Arc::make_mut(&mut self.view);
         match write {
@@ -264,7 +265,7 @@ impl Entry {
         }
     }
 
-    /// `LoadBalancerReady`.
+    /// The `LoadBalancerReady` condition.
     fn condition(&self) -> Option<Condition> {
         let is_edited = self.applied != self.generation;
         let (reason, message) = match &self.outcome {
@@ -278,10 +279,10 @@ impl Entry {
             }
             Outcome::Unknown | Outcome::Gone => return self.view.condition.clone(),
             Outcome::Ready if is_edited => return None,
-            Outcome::Ready => match self.shortfall() {
-                Some(shortfall) => shortfall,
+            Outcome::Ready => match self.not_ready_reason() {
+                Some(not_ready_reason) => not_ready_reason,
                 None => {
-                    let message = "The load balancer is as the Service asks";
+                    let message = "The load balancer matches the Service";
                     return Some(Condition::new(Some(true), "Ready", message));
                 }
             },
@@ -293,7 +294,7 @@ impl Entry {
     }
 
     /// The reason and the message, if a load balancer whose sync has succeeded is not ready.
-    fn shortfall(&self) -> Option<(&'static str, String)> {
+    fn not_ready_reason(&self) -> Option<(&'static str, String)> {
         if self.health.is_missing {
             return Some((
                 "NotFound",
@@ -307,7 +308,7 @@ impl Entry {
             ));
         }
         if let Some(error) = &self.members_error {
-            return Some((reason(error), format!("The members cannot follow the Nodes: {error}")));
+            return Some((reason(error), format!("The members cannot be updated: {error}")));
         }
         if let Some(why) = &self.no_members {
             return Some(("NoMembers", format!("The load balancer has no members: {why}")));

@@ -1,5 +1,5 @@
-//! Asks the cloud for the results of its health checks: often while they are unsettled, and rarely
-//! once they are healthy.
+//! Polls the cloud's health check results: often while they are expected to change, and rarely once
+//! they are healthy.
 
 use std::time::Duration;
 
@@ -11,18 +11,18 @@ use super::backends::Results;
 use super::entry::{Outcome, reason};
 use super::{ClusterApi, Condition, Controller, Job};
 
-/// The least and the most time between two reads while something is wrong.
-const UNSETTLED: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
-/// The most time between two reads while a Pod waits for its readiness gate.
-const GATED: Duration = Duration::from_secs(10);
-/// The most time between two reads otherwise. A shorter resync period takes its place.
-const SETTLED: Duration = Duration::from_secs(300);
-/// For how long changes of the Nodes are gathered before every Service's health is judged again.
-const GATHER: Duration = Duration::from_millis(250);
+/// The minimum and maximum poll interval while something is wrong.
+const UNHEALTHY_POLL: (Duration, Duration) = (Duration::from_secs(2), Duration::from_secs(60));
+/// The maximum poll interval while a Pod waits for its readiness gate.
+const READINESS_GATE_POLL: Duration = Duration::from_secs(10);
+/// The poll interval otherwise, unless the resync period is shorter.
+const HEALTHY_POLL: Duration = Duration::from_secs(300);
+/// How long Node changes are debounced before every Service's health is evaluated again.
+const NODE_DEBOUNCE: Duration = Duration::from_millis(250);
 
-/// A value of the `state` label of the metric of backends.
+/// A value of the `state` label of the backends metric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Level {
+pub(super) enum HealthLevel {
     Healthy,
     Degraded,
     Down,
@@ -30,7 +30,7 @@ pub(super) enum Level {
     Unknown,
 }
 
-impl Level {
+impl HealthLevel {
     pub const ALL: [Self; 4] = [Self::Healthy, Self::Degraded, Self::Down, Self::Unknown];
 
     pub fn label(self) -> &'static str {
@@ -45,14 +45,14 @@ impl Level {
 
 /// What is known of one Service's health checks.
 #[derive(Default)]
-pub(super) struct Monitor {
-    /// Those of the last read that had any.
+pub(super) struct HealthMonitor {
+    /// The latest results that were read.
     pub results: Option<Results>,
     /// The condition, if the last read had no results.
-    problem: Option<(Level, Condition)>,
+    problem: Option<(HealthLevel, Condition)>,
     /// `None` until the first read.
     pub condition: Option<Condition>,
-    pub level: Level,
+    pub level: HealthLevel,
     /// Whether the last read showed no load balancer.
     pub is_missing: bool,
     /// Since when the results have been expected to change.
@@ -62,7 +62,7 @@ pub(super) struct Monitor {
     pub due: Option<Instant>,
 }
 
-impl Monitor {
+impl HealthMonitor {
     pub fn is_unread(&self) -> bool {
         self.condition.is_none()
     }
@@ -71,12 +71,12 @@ impl Monitor {
         self.problem.as_ref().is_some_and(|(_, condition)| condition.reason == "PermissionDenied")
     }
 
-    /// Reads soon, because something has happened that may change the results.
-    pub fn disturb(&mut self) {
+    /// Schedules an early read, because something happened that may change the results.
+    pub fn read_soon(&mut self) {
         let now = Instant::now();
         if !self.is_denied() {
             self.unsettled_since = Some(now);
-            self.read_by(self.began.map_or(now, |began| began + UNSETTLED.0));
+            self.read_by(self.began.map_or(now, |began| began + UNHEALTHY_POLL.0));
         }
     }
 
@@ -84,10 +84,10 @@ impl Monitor {
         self.due = Some(self.due.map_or(time, |due| due.min(time)));
     }
 
-    /// The wait grows with the time for which the results have been unsettled.
+    /// Schedules the next read. The interval grows the longer the results stay unhealthy.
     fn read_while_unsettled(&mut self) {
         let waited = self.unsettled_since.get_or_insert_with(Instant::now).elapsed();
-        self.read_by(Instant::now() + (waited / 3).clamp(UNSETTLED.0, UNSETTLED.1));
+        self.read_by(Instant::now() + (waited / 3).clamp(UNHEALTHY_POLL.0, UNHEALTHY_POLL.1));
     }
 }
 
@@ -97,10 +97,11 @@ impl<A: ClusterApi> Controller<'_, A> {
         entries.filter_map(|entry| entry.health.due).min().filter(|_| self.checks.is_some())
     }
 
-    /// Starts the reads that are due. Those that are nearly due go too, and share its calls.
+    /// Starts the reads that are due, and those that are nearly due so that they share cloud calls.
     pub(super) fn read_health(&mut self) {
         let Some(checks) = self.checks else { return };
-        let (now, cluster) = (Instant::now(), self.snapshot.live().now());
+        let now = Instant::now();
+        let cluster = self.snapshot.live().now();
         for (uid, entry) in self.entries.iter_mut().filter(|(_, entry)| entry.may_read_health()) {
             let monitor = &mut entry.health;
             let early = monitor.began.map(|began| began.elapsed() / 10).unwrap_or_default();
@@ -109,8 +110,11 @@ impl<A: ClusterApi> Controller<'_, A> {
             }
             monitor.began = Some(now);
             monitor.is_reading = true;
-            let (uid, service, cluster) = (uid.clone(), entry.service(), cluster.clone());
-            let (api, view) = (self.api, entry.view.clone());
+            let uid = uid.clone();
+            let service = entry.service();
+            let cluster = cluster.clone();
+            let api = self.api;
+            let view = entry.view.clone();
             let read = async move {
                 let read = checks.health_checks(&service, &cluster).await;
                 if let (Ok(Some(results)), false) = (&read, service.paused || view.hold.is_some()) {
@@ -131,7 +135,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         monitor.is_reading = false;
         let was = monitor.level;
         let unknown =
-            |reason, message: &str| (Level::Unknown, Condition::new(None, reason, message));
+            |reason, message: &str| (HealthLevel::Unknown, Condition::new(None, reason, message));
         let mut is_final = false;
         monitor.is_missing = is_confirmed && matches!(read, Ok(None));
         monitor.problem = match read {
@@ -147,15 +151,15 @@ impl<A: ClusterApi> Controller<'_, A> {
             Ok(None) if is_confirmed => {
                 monitor.results = None;
                 let message = "The cloud shows no load balancer for the Service";
-                Some((Level::Down, Condition::new(Some(false), "NotFound", message)))
+                Some((HealthLevel::Down, Condition::new(Some(false), "NotFound", message)))
             }
-            // The read may be older than the load balancer.
+            // The read may be stale, from before the load balancer was created.
             Ok(None) if monitor.results.is_some() => None,
             Ok(None) => Some(unknown("Pending", "The cloud does not show the load balancer yet")),
             Err(error) => {
                 tracing::debug!("the health checks were not read: {error}");
                 is_final = error.kind() == ErrorKind::Denied;
-                // Results that cannot be renewed would keep a marked Node for ever.
+                // Results that can never be refreshed would keep a marked Node for ever.
                 monitor.results.take_if(|_| is_final);
                 Some(unknown(reason(&error), &format!("The health checks cannot be read: {error}")))
             }
@@ -164,60 +168,60 @@ impl<A: ClusterApi> Controller<'_, A> {
             monitor.read_while_unsettled();
         }
         let resync = self.options.resync.period;
-        let settled = if resync.is_zero() { SETTLED } else { SETTLED.min(resync) };
-        monitor.read_by(Instant::now() + settled.max(UNSETTLED.0));
-        self.judge_health(uid, true);
-        // The cause of an outage may be somebody's edit in the cloud.
+        let settled = if resync.is_zero() { HEALTHY_POLL } else { HEALTHY_POLL.min(resync) };
+        monitor.read_by(Instant::now() + settled.max(UNHEALTHY_POLL.0));
+        self.evaluate_health(uid, true);
+        // An outage may be caused by drift, so check for it now.
         let has_failed = self.entries.get(uid).is_some_and(|entry| {
             let has_pods = entry.endpoints.as_ref().is_none_or(|endpoints| endpoints.any);
             has_pods
-                && entry.health.level == Level::Down
+                && entry.health.level == HealthLevel::Down
                 && entry.outcome == Outcome::Ready
                 && entry.is_served()
         });
-        if has_failed && was != Level::Down && is_confirmed && !resync.is_zero() {
+        if has_failed && was != HealthLevel::Down && is_confirmed && !resync.is_zero() {
             self.start(Job::Check, vec![uid.clone()]);
         }
         self.decide_drains_if_any();
     }
 
-    /// Judges every Service's health again shortly, since the Nodes have changed.
-    pub(super) fn doubt_health(&mut self) {
-        self.health_judged_at.get_or_insert_with(|| Instant::now() + GATHER);
+    /// Schedules a new evaluation of every Service's health, since the Nodes have changed.
+    pub(super) fn schedule_health_evaluation(&mut self) {
+        self.health_evaluation_at.get_or_insert_with(|| Instant::now() + NODE_DEBOUNCE);
     }
 
-    pub(super) fn judge_all_health(&mut self) {
-        self.health_judged_at = None;
+    pub(super) fn evaluate_all_health(&mut self) {
+        self.health_evaluation_at = None;
         for uid in self.entries.keys().cloned().collect::<Vec<_>>() {
-            self.judge_health(&uid, false);
+            self.evaluate_health(&uid, false);
         }
     }
 
     /// Sets the condition from the last results and from what Kubernetes knows now.
-    pub(super) fn judge_health(&mut self, uid: &Uid, was_read: bool) {
+    pub(super) fn evaluate_health(&mut self, uid: &Uid, was_read: bool) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         if let Some((level, condition)) = entry.health.problem.clone() {
             entry.health.level = level;
             entry.health.condition = Some(condition);
         } else if let Some(mut results) = entry.health.results.take() {
             let mut backends = entry.backends(&self.nodes, self.balancers);
-            // A result must not outlive the Pod or the membership that it was about.
+            // Drop the results of Pods and Nodes that are no longer targets.
             results.retain(|name| {
                 let node = self.nodes.get(name);
-                node.is_some_and(|node| backends.should_pass(node)) && !entry.drain.has_let_go(name)
+                node.is_some_and(|node| backends.should_pass(node)) && !entry.drain.is_leaving(name)
             });
             results.retain_endpoints(|address| backends.pods().any(|it| it.address == address));
             backends.results = Some(&results);
             let tally = backends.tally(&entry.drain.kept);
             let condition = tally.condition();
-            // The watches tell when there is an endpoint or a Node again.
+            // No need to poll: the watches report when there is an endpoint or a Node again.
             let is_idle = tally.lacks_endpoints || tally.total() == 0;
             let has_gated_pod = backends.pods().any(|it| it.state == EndpointState::Gated);
-            let is_settled = is_idle || (condition.is_true() && !tally.has_doubt);
+            let is_settled = is_idle || (condition.is_true() && !tally.has_stale_result);
             let level = match (condition.is_true(), tally.serves()) {
-                (true, _) => Level::Healthy,
-                (false, true) => Level::Degraded,
-                (false, false) => Level::Down,
+                (true, _) => HealthLevel::Healthy,
+                (false, true) => HealthLevel::Degraded,
+                (false, false) => HealthLevel::Down,
             };
             drop((tally, backends));
             let monitor = &mut entry.health;
@@ -227,10 +231,10 @@ impl<A: ClusterApi> Controller<'_, A> {
             } else if was_read {
                 monitor.read_while_unsettled();
             } else if has_changed || monitor.unsettled_since.is_none() {
-                monitor.disturb();
+                monitor.read_soon();
             }
             if has_gated_pod {
-                monitor.read_by(Instant::now() + GATED);
+                monitor.read_by(Instant::now() + READINESS_GATE_POLL);
             }
             monitor.results = Some(results);
             monitor.level = level;

@@ -1,14 +1,14 @@
-//! Which changes of the Nodes can move a load balancer's members.
+//! Which Node changes can affect a load balancer's members.
 
 use std::collections::BTreeSet;
 
 use super::NodeState;
 use crate::Delta;
 
-/// What some changes of the Nodes come to.
+/// A summary of a batch of Node changes.
 #[derive(Default)]
 pub(super) struct NodeChanges {
-    /// A Node came or went, or changed in a way that matters to every load balancer.
+    /// A Node was added or deleted, or changed in a way that affects every load balancer.
     structural: bool,
     /// The keys of the labels that changed.
     labels: BTreeSet<String>,
@@ -40,7 +40,7 @@ impl NodeChanges {
         !self.structural && self.labels.is_empty()
     }
 
-    /// Whether members that depend on these labels may have to follow. `None` means any label.
+    /// Whether members that depend on these labels may need a sync. `None` means any label.
     pub fn concern(&self, labels: Option<Vec<String>>) -> bool {
         self.structural
             || labels.is_none_or(|keys| keys.iter().any(|key| self.labels.contains(key)))

@@ -1,8 +1,8 @@
 //! The service controller: gives each `LoadBalancer` Service its load balancer.
 //!
-//! One loop owns all state. It hands batches of due Services to the provider and takes each
-//! report as it comes, while a queue of its own brings the finalizer and the status in line. So a
-//! slow cloud holds up no write to the API server, and a failed write repeats no cloud call.
+//! One loop owns all state. It hands batches of Services to the provider and handles each report as
+//! it arrives, while a separate queue writes the finalizer and the status. So a slow cloud delays
+//! no write to the API server, and a failed write repeats no cloud call.
 
 mod api;
 pub mod backends;
@@ -35,7 +35,7 @@ use self::backends::Nodes;
 use self::drained::Marked;
 use self::entry::{Entry, Phase};
 pub use self::entry::{HAND_OVER, REPAIR};
-use self::health::Level;
+use self::health::HealthLevel;
 use self::members::NodeChanges;
 use self::snapshot::Snapshot;
 use self::syncs::{Job, SLOTS};
@@ -53,7 +53,7 @@ const FULL: Pace = Pace {
     first_retry: Duration::from_secs(5),
     last_retry: Duration::from_secs(300),
 };
-/// Each round touches every load balancer, so a scale-up is gathered for longer.
+/// Each Node change touches every load balancer, so a scale-up is debounced for longer.
 const MEMBERS: Pace =
     Pace { quiet: Duration::from_millis(500), patience: Duration::from_secs(5), ..FULL };
 const STATUS: Pace = Pace {
@@ -63,7 +63,7 @@ const STATUS: Pace = Pace {
     last_retry: Duration::from_secs(60),
 };
 /// How many writes to the API server are in flight.
-const WRITES: usize = 32;
+const MAX_WRITES_IN_FLIGHT: usize = 32;
 /// How many changes from a watch are taken at once.
 const CHUNK: usize = 1024;
 
@@ -72,7 +72,7 @@ pub struct Options {
     pub health: Health,
     pub resync: Resync,
     pub fence: Fence,
-    /// `None` if the cloud does not tell the results of its health checks.
+    /// `None` if the cloud does not expose health check results.
     pub checks: Option<Arc<dyn BackendHealth>>,
 }
 
@@ -82,7 +82,7 @@ pub struct Watches {
     pub nodes: Vec<NodeState>,
     pub service_changes: BoxStream<'static, Delta<ServiceView>>,
     pub node_changes: BoxStream<'static, Delta<NodeState>>,
-    /// The Services for which [`ClusterApi::endpoints`] has a new answer.
+    /// The Services for which [`ClusterApi::endpoints`] has changed.
     pub endpoint_changes: BoxStream<'static, Uid>,
 }
 
@@ -98,13 +98,13 @@ struct Controller<'a, A> {
     entries: BTreeMap<Uid, Entry>,
     nodes: Nodes,
     marked: BTreeMap<String, Marked>,
-    /// When the last traffic to some draining Node ends.
-    next_quiet: Option<Instant>,
-    /// When every Service's health is judged again.
-    health_judged_at: Option<Instant>,
+    /// The next time at which a draining Node's traffic ends.
+    next_drain_end: Option<Instant>,
+    /// When to evaluate every Service's health again.
+    health_evaluation_at: Option<Instant>,
     snapshot: Snapshot,
     /// The endpoints that are newer than the snapshot's.
-    unshown_endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
+    pending_endpoints: BTreeMap<Uid, Arc<[Endpoint]>>,
     full: Queue<Uid>,
     members: Queue<Uid>,
     status: Queue<Uid>,
@@ -142,7 +142,7 @@ pub async fn run(
         let next_confirmation = controller.next_confirmation();
         let next_health_read = controller.next_health_read();
         let next_endpoints = controller.next_endpoints();
-        // Changes come first, so that a batch holds all that is known.
+        // Watch events come first, so that a batch includes every known change.
         tokio::select! {
             biased;
             Some(deltas) = services.next() => {
@@ -160,11 +160,11 @@ pub async fn run(
             Some((job, uid, report)) = controller.reports.next() => {
                 controller.reported(job, &uid, report);
             }
-            () = wake_at(next_endpoints) => controller.show_endpoints(),
+            () = wake_at(next_endpoints) => controller.publish_endpoints(),
             () = wake_at(next_batch) => controller.dispatch(),
             () = wake_at(next_confirmation) => controller.confirm(),
-            () = wake_at(controller.next_quiet) => controller.judge_drains(),
-            () = wake_at(controller.health_judged_at) => controller.judge_all_health(),
+            () = wake_at(controller.next_drain_end) => controller.update_drained_conditions(),
+            () = wake_at(controller.health_evaluation_at) => controller.evaluate_all_health(),
             Some((uid, read)) = controller.health_reads.next() => {
                 controller.health_was_read(&uid, read);
             }
@@ -182,7 +182,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         for phase in Phase::ALL {
             options.metrics.record(&metrics::SERVICES, &[phase.label()], 0.0);
         }
-        for level in Level::ALL {
+        for level in HealthLevel::ALL {
             options.metrics.record(&metrics::BACKENDS, &[level.label()], 0.0);
         }
         let node_status =
@@ -200,10 +200,10 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             entries: BTreeMap::new(),
             nodes: Nodes::new(),
             marked: BTreeMap::new(),
-            next_quiet: None,
-            health_judged_at: None,
+            next_drain_end: None,
+            health_evaluation_at: None,
             snapshot: Snapshot::default(),
-            unshown_endpoints: BTreeMap::new(),
+            pending_endpoints: BTreeMap::new(),
             full: queue("service", FULL),
             members: queue("node", MEMBERS),
             status: queue("service-status", STATUS),
@@ -239,9 +239,9 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             (None, Some(new)) => {
                 let mut entry = Entry::new(new, &self.nodes);
                 entry.endpoints = self.api.endpoints(&uid);
-                // A paused Service gets no sync, which is what starts these reads for the others.
+                // A sync normally starts the health polling, but a paused Service gets none.
                 if view.service.paused {
-                    entry.health.disturb();
+                    entry.health.read_soon();
                 }
                 self.entries.insert(uid.clone(), entry).is_none()
             }
@@ -272,7 +272,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             }
         }
         self.decide_drains();
-        self.doubt_health();
+        self.schedule_health_evaluation();
         let changes = NodeChanges::of(deltas);
         for (uid, entry) in self.entries.iter().filter(|_| !changes.is_empty()) {
             if changes.concern(self.balancers.node_labels(&entry.view.service)) {
@@ -287,7 +287,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         }
     }
 
-    /// Passes on a change of an entry: to the provider's view, the metrics and the API server.
+    /// Propagates a changed entry to the provider's snapshot, the metrics and the API server.
     fn refresh(&mut self, uid: &Uid) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         if entry.is_abandoned() {
@@ -306,7 +306,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         let old = self.entries.remove(uid).and_then(|entry| entry.counted);
         self.recount(old, None);
         self.snapshot.remove(uid);
-        self.unshown_endpoints.remove(uid);
+        self.pending_endpoints.remove(uid);
         for queue in [&mut self.full, &mut self.members, &mut self.status] {
             queue.remove(uid);
         }
@@ -315,7 +315,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         self.unsynced.as_mut().map(|unsynced| unsynced.remove(uid));
     }
 
-    fn recount(&self, old: Option<(Phase, Level)>, new: Option<(Phase, Level)>) {
+    fn recount(&self, old: Option<(Phase, HealthLevel)>, new: Option<(Phase, HealthLevel)>) {
         for (counted, step) in [(old, -1.0), (new, 1.0)] {
             if let Some((phase, level)) = counted {
                 self.options.metrics.adjust(&metrics::SERVICES, &[phase.label()], step);
@@ -327,7 +327,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
     /// When each of the four queues has its next batch.
     fn batch_times(&self) -> [Option<Instant>; 4] {
         let entries = &self.entries;
-        let room = self.writes.len() < WRITES;
+        let room = self.writes.len() < MAX_WRITES_IN_FLIGHT;
         [
             self.full.next_batch(holds(entries, Entry::may_sync)),
             self.members.next_batch(holds(entries, Entry::is_served)),
@@ -342,7 +342,7 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
         let [full, members, status, node_status] = times.map(|at| at.is_some_and(|at| at <= now));
         if full {
             let due = self.full.take(holds(&self.entries, Entry::may_sync));
-            self.announce(&due);
+            self.begin_full_sync(&due);
             self.start(Job::Full, due);
         }
         if members {
@@ -368,7 +368,8 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
             return;
         };
         entry.writing = true;
-        let (api, view) = (self.api, entry.view.clone());
+        let api = self.api;
+        let view = entry.view.clone();
         let send = async move {
             let result = api.write(&view, &write).await;
             (uid, write, result)
@@ -379,7 +380,8 @@ impl<'a, A: ClusterApi> Controller<'a, A> {
     fn written(&mut self, uid: &Uid, write: &Write, result: Result<()>) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         entry.writing = false;
-        let (service, _span) = (entry.view.service.clone(), entry.span().entered());
+        let service = entry.view.service.clone();
+        let _span = entry.span().entered();
         self.status.finish(uid.clone(), format_args!("Service {service}"), &result);
         match (result, write) {
             (Ok(()), Write::Release { .. }) if entry.view.service.want == Want::Absent => {

@@ -1,5 +1,5 @@
-//! What follows from the provider's report on one Service: events, logs, metrics, retries and
-//! confirming passes.
+//! Handles the provider's report on one Service: events, logs, metrics, retries and confirmation
+//! syncs.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +12,7 @@ use crate::metrics;
 use crate::text::abridge;
 
 /// More warnings than this with one reason become one event.
-const MOST_ALIKE: usize = 3;
+const MAX_EVENTS_PER_REASON: usize = 3;
 
 impl<A: ClusterApi> Controller<'_, A> {
     fn normal(&self, service: &Service, reason: &'static str, message: &str) {
@@ -30,7 +30,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
         for (reason, messages) in by_reason {
             match &messages[..] {
-                [first, rest @ ..] if messages.len() > MOST_ALIKE => {
+                [first, rest @ ..] if messages.len() > MAX_EVENTS_PER_REASON => {
                     self.warning(service, reason, format!("{first} (and {} more)", rest.len()));
                 }
                 few => few.iter().for_each(|message| self.warning(service, reason, message)),
@@ -38,12 +38,13 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
     }
 
-    /// Says that a full sync starts. It settles the members too, unless it fails.
-    pub(super) fn announce(&mut self, due: &[Uid]) {
+    /// Sends the events for the start of a full sync. It replaces a queued members sync, which is
+    /// queued again if the full sync fails.
+    pub(super) fn begin_full_sync(&mut self, due: &[Uid]) {
         let has_backend = self.nodes.values().any(|state| state.node.backend);
         for uid in due {
             let Some(entry) = self.entries.get_mut(uid) else { continue };
-            entry.owes_members |= self.members.contains(uid);
+            entry.needs_members_sync |= self.members.contains(uid);
             self.members.remove(uid);
             let service = entry.view.service.clone();
             if service.want == Want::Absent {
@@ -70,19 +71,19 @@ impl<A: ClusterApi> Controller<'_, A> {
             entry.changed_at = Some(Instant::now());
         }
         report.changes.iter().for_each(|change| tracing::info!("{}", abridge(change)));
-        // A confirming pass that finds nothing to do is not news, and needs no confirming itself.
-        let is_news = matches!(job, Job::Full | Job::Members)
+        // A confirmation sync that changes nothing gets no events and no further confirmation.
+        let is_notable = matches!(job, Job::Full | Job::Members)
             || !report.changes.is_empty()
             || (job == Job::ConfirmFull && !matches!(report.state, Ok(State::Ready(_))));
-        self.observe(job, uid, &report, began, is_news);
-        if is_news {
+        self.observe(job, uid, &report, began, is_notable);
+        if is_notable {
             self.warnings(&service, std::mem::take(&mut report.warnings));
         }
         let members_due = report.members_due;
         if matches!(job, Job::Full | Job::ConfirmFull) {
-            self.synced(&service, report, began, is_news);
+            self.synced(&service, report, began, is_notable);
         } else {
-            self.followed_nodes(&service, &report, is_news);
+            self.members_synced(&service, &report, is_notable);
         }
         if let Some(delay) = members_due {
             self.members.add_after(uid.clone(), delay);
@@ -90,12 +91,12 @@ impl<A: ClusterApi> Controller<'_, A> {
         if self.entries.get(uid).is_some_and(|entry| !entry.has_load_balancer()) {
             self.decide_drains_if_any();
         }
-        self.judge_drains();
+        self.update_drained_conditions();
         self.refresh(uid);
     }
 
-    /// Takes in what a sync has seen of the load balancer, for the conditions.
-    fn observe(&mut self, job: Job, uid: &Uid, report: &Report, began: Instant, is_news: bool) {
+    /// Records what a sync saw of the load balancer, for the conditions.
+    fn observe(&mut self, job: Job, uid: &Uid, report: &Report, began: Instant, is_notable: bool) {
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let is_full = matches!(job, Job::Full | Job::ConfirmFull);
         if is_full {
@@ -112,8 +113,8 @@ impl<A: ClusterApi> Controller<'_, A> {
             }
             _ => entry.members_error = None,
         }
-        if (is_full && is_news) || !report.changes.is_empty() {
-            entry.health.disturb();
+        if (is_full && is_notable) || !report.changes.is_empty() {
+            entry.health.read_soon();
         }
         let is_awaited = |name: &str| {
             self.marked.get(name).is_some_and(|marked| !marked.is_kept && !marked.is_drained())
@@ -123,23 +124,23 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
     }
 
-    fn synced(&mut self, service: &Service, report: Report, began: Instant, is_news: bool) {
+    fn synced(&mut self, service: &Service, report: Report, began: Instant, is_notable: bool) {
         let uid = &service.uid;
         self.full.done(uid);
         self.unsynced.as_mut().map(|unsynced| unsynced.remove(uid));
         if report.state.is_ok() {
             self.full.succeeded(uid);
         }
-        if is_news {
+        if is_notable {
             self.confirm_full.remove(uid);
         }
         let present = service.want == Want::Present;
-        // An edit that is queued may have made the Service want a load balancer again in between.
+        // A queued edit may have made the Service want a load balancer again.
         let is_current = !self.full.contains(uid);
         let mut ingress = None;
         let outcome = match report.state {
             Ok(State::Ready(addresses)) if present => {
-                if is_news {
+                if is_notable {
                     self.normal(service, "EnsuredLoadBalancer", "Ensured load balancer");
                     self.confirm_members.remove(uid);
                     self.confirm_full.restart(uid.clone());
@@ -153,7 +154,7 @@ impl<A: ClusterApi> Controller<'_, A> {
                 self.full.add_after(uid.clone(), delay);
                 Outcome::Pending
             }
-            // The Service changed its mind during the sync.
+            // The Service was edited during the sync.
             Ok(_) => {
                 self.full.add_after(uid.clone(), super::FULL.first_retry);
                 Outcome::Unknown
@@ -162,7 +163,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         };
         let Some(entry) = self.entries.get_mut(uid) else { return };
         let is_retried = matches!(outcome, Outcome::Failed(_)) && self.full.contains(uid);
-        if std::mem::take(&mut entry.owes_members) && is_retried {
+        if std::mem::take(&mut entry.needs_members_sync) && is_retried {
             self.members.add(uid.clone());
         }
         if ingress.is_some() || outcome == Outcome::Elsewhere {
@@ -172,7 +173,7 @@ impl<A: ClusterApi> Controller<'_, A> {
         entry.outcome = outcome;
     }
 
-    /// What an earlier process made for the Service may not have shown in a read yet.
+    /// Handles `State::Gone`. Reads may not yet show what an earlier process created.
     fn gone(&mut self, service: &Service, began: Instant) -> Outcome {
         let is_inherited = self.entries.get(&service.uid).is_some_and(|entry| entry.is_inherited);
         let trusted_from = self.started + self.read_lag;
@@ -186,10 +187,11 @@ impl<A: ClusterApi> Controller<'_, A> {
     }
 
     fn failed(&mut self, service: &Service, error: Error) -> Outcome {
-        let (uid, name) = (service.uid.clone(), format!("Service {service}"));
+        let uid = service.uid.clone();
+        let name = format!("Service {service}");
         let present = service.want == Want::Present;
         if present && error.kind() == ErrorKind::Invalid {
-            // The provider has settled its members all the same.
+            // The provider still updates the members of an invalid Service.
             self.confirm_members.restart(uid.clone());
             self.full.give_up(uid, name, &error);
         } else {
@@ -200,8 +202,9 @@ impl<A: ClusterApi> Controller<'_, A> {
         Outcome::Failed(error)
     }
 
-    fn followed_nodes(&mut self, service: &Service, report: &Report, is_news: bool) {
-        let (uid, metrics) = (&service.uid, &self.options.metrics);
+    fn members_synced(&mut self, service: &Service, report: &Report, is_notable: bool) {
+        let uid = &service.uid;
+        let metrics = &self.options.metrics;
         if let Some(timing) = self.members.done(uid) {
             metrics.count(&metrics::MEMBER_SYNCS, &[]);
             metrics.record(&metrics::MEMBER_LATENCY, &[], timing.due.elapsed().as_secs_f64());
@@ -221,7 +224,7 @@ impl<A: ClusterApi> Controller<'_, A> {
                 if !report.changes.is_empty() {
                     self.normal(service, "UpdatedLoadBalancer", "Updated the members");
                 }
-                if is_news {
+                if is_notable {
                     self.confirm_members.restart(uid.clone());
                 }
             }
@@ -229,7 +232,7 @@ impl<A: ClusterApi> Controller<'_, A> {
     }
 
     fn checked(&mut self, service: &Service, report: &Report) {
-        // What the dry run found may be an edit in the cluster that is about to be applied.
+        // The difference may come from a queued edit rather than from drift.
         if self.is_queued(&service.uid) {
             return;
         }

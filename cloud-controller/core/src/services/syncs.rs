@@ -1,4 +1,4 @@
-//! Calls to the provider: syncs that are due, confirming passes and checks for drift.
+//! Calls to the provider: queued syncs, confirmation syncs and drift checks.
 
 use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::entry::Outcome;
 use super::{ClusterApi, Controller};
 
-/// The resync period is cut into this many parts, and each Service is checked in one of them.
+/// Drift checks are spread over this many slots of the resync period, one slot for each Service.
 pub(super) const SLOTS: u32 = 10;
 
 /// What the provider is asked to do.
@@ -20,7 +20,7 @@ pub(super) const SLOTS: u32 = 10;
 pub(super) enum Job {
     Full,
     Members,
-    /// The same two once more, since they may have rested on stale reads.
+    /// A repeat of `Full` or `Members`, which may have been based on stale reads.
     ConfirmFull,
     ConfirmMembers,
     /// A dry run that looks for drift.
@@ -32,8 +32,8 @@ impl<A: ClusterApi> Controller<'_, A> {
         self.confirm_full.next_due().into_iter().chain(self.confirm_members.next_due()).min()
     }
 
-    /// Starts the confirming passes that are due. They repair what they find, whatever `--drift`
-    /// says. That of a Service which is busy goes through the queue, unless it is there already.
+    /// Starts the confirmation syncs that are due. They repair what they find, whatever `--drift`
+    /// says. A Service that is being synced is queued instead.
     pub(super) fn confirm(&mut self) {
         let full = self.confirm_full.take_due();
         let mut members = self.confirm_members.take_due();
@@ -55,8 +55,8 @@ impl<A: ClusterApi> Controller<'_, A> {
         }
     }
 
-    /// Checks the confirmed Services of one slot for drift, and gives the invalid ones another
-    /// try, since what made them so may have been another Service.
+    /// Checks the confirmed Services of one slot for drift. Also retries the invalid ones, since
+    /// the cause may have been a conflict with another Service.
     pub(super) fn resync(&mut self, slot: u32) {
         let hasher = BuildHasherDefault::<DefaultHasher>::default();
         let mut due = Vec::new();

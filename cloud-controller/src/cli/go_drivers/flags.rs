@@ -2,7 +2,7 @@
 
 /// What a flag does.
 #[derive(Clone, Copy)]
-pub(crate) enum Fate {
+pub(crate) enum Handling {
     /// It is the flag of `csi` that has its name.
     Same,
     /// It is this flag of `csi`.
@@ -16,8 +16,8 @@ pub(crate) enum Fate {
     Refused(&'static str, &'static str),
 }
 
-/// Flags that share a fate, with spaces between them. A name that ends in `?` is a boolean.
-pub(crate) type Group = (Fate, &'static str);
+/// Flags that share a handling, with spaces between them. A name that ends in `?` is a boolean.
+pub(crate) type Group = (Handling, &'static str);
 
 pub(crate) struct GoDriver {
     pub program: &'static str,
@@ -29,11 +29,11 @@ pub(crate) struct GoDriver {
     pub groups: &'static [&'static [Group]],
 }
 
-use Fate::{Ignored, Option, Refused, Renamed, Same, Start};
+use Handling::{Ignored, Option, Refused, Renamed, Same, Start};
 
-const WINDOWS: Fate = Ignored("they concern Windows");
+const WINDOWS: Handling = Ignored("they concern Windows");
 const NO_TRACING: Group = (Refused("false", "there is no tracing"), "enable-otel-tracing?");
-const LOG: Fate = Ignored("the log goes to standard error, unbuffered and at one verbosity");
+const LOG: Handling = Ignored("the log goes to standard error, unbuffered and at one verbosity");
 
 const ALL: &[Group] = &[(Same, "v kubeconfig"), (Start, "endpoint"), (LOG, "logtostderr? vmodule")];
 
@@ -145,11 +145,12 @@ pub(crate) const DRIVERS: [GoDriver; 3] = [
 ];
 
 impl GoDriver {
-    /// Each flag's name, whether it is a boolean, and its fate.
-    pub fn flags(&self) -> impl Iterator<Item = (&'static str, bool, Fate)> {
-        self.groups.iter().copied().flatten().flat_map(|&(fate, names)| {
-            let flag =
-                move |name: &'static str| (name.trim_end_matches('?'), name.ends_with('?'), fate);
+    /// Each flag's name, whether it is a boolean, and its handling.
+    pub fn flags(&self) -> impl Iterator<Item = (&'static str, bool, Handling)> {
+        self.groups.iter().copied().flatten().flat_map(|&(handling, names)| {
+            let flag = move |name: &'static str| {
+                (name.trim_end_matches('?'), name.ends_with('?'), handling)
+            };
             names.split_whitespace().map(flag)
         })
     }

@@ -7,8 +7,8 @@ use std::ffi::OsString;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Error};
 
-pub(crate) use self::flags::{DRIVERS, Fate, GoDriver};
-use super::{Command, boolean, go_syntax};
+pub(crate) use self::flags::{DRIVERS, GoDriver, Handling};
+use super::{Command, boolean, go_syntax, help};
 
 const MODE: &str = "mode";
 
@@ -33,25 +33,26 @@ pub(crate) struct ConfigSearch {
 
 /// The other programs that the manifest of Azure Files runs from the driver's image.
 pub(super) fn companion(program: &str) -> Option<Command> {
-    let (note, stays) = match program {
+    let (note, keeps_running) = match program {
         "init.sh" => {
             ("nothing is installed on the host: no proxy, aznfs or Kerberos set-up", false)
         }
         "azfilesrefresh" => ("Kerberos mounts are not supported, so no ticket is refreshed", true),
         _ => return None,
     };
-    Some(Command::Companion { note, stays })
+    Some(Command::Companion { note, keeps_running })
 }
 
 fn definition(driver: &GoDriver) -> clap::Command {
     let flags = driver.flags().map(|(name, is_boolean, _)| {
         let action = if is_boolean { ArgAction::SetTrue } else { ArgAction::Append };
-        Arg::new(name).long(name).action(action).short((name == "v").then_some('v'))
+        Arg::new(name).long(name).action(action).short((name == "v").then_some('v')).hide(true)
     });
     let mode = Arg::new(MODE).value_parser(["controller", "node", "all", "pre-stop-hook"]);
     let command = clap::Command::new(driver.program)
         .version(env!("CARGO_PKG_VERSION"))
-        .about("cloud-controller as this CSI driver. Its manual says what each flag does.")
+        .about("cloud-controller as this CSI driver. It takes the Go driver's flags.")
+        .after_help(help::FULL_LIST)
         .args(flags)
         .args((driver.provider == "aws").then_some(mode));
     go_syntax::adopt(command)
@@ -82,20 +83,22 @@ pub(super) fn parse(driver: &GoDriver, args: Vec<OsString>) -> Result<Command, E
     ours.push(format!("--driver={}", driver.kind));
     ours.extend(driver.defaults.iter().map(ToString::to_string));
     let mut start = GoStart::default();
-    for (name, is_boolean, fate) in driver.flags() {
+    for (name, is_boolean, handling) in driver.flags() {
         let values = values(&matches, name, is_boolean);
         let Some(last) = values.last() else { continue };
         let given = values.iter().filter(|value| !value.is_empty());
-        match fate {
-            Fate::Same => ours.extend(given.map(|value| format!("--{name}={value}"))),
-            Fate::Renamed(new) => ours.extend(given.map(|value| format!("--{new}={value}"))),
-            Fate::Option if !last.is_empty() => ours.push(format!("--driver-option={name}={last}")),
-            Fate::Ignored(reason) => start.ignored.push((name, reason)),
-            Fate::Refused(accepted, reason) if !last.is_empty() && last != accepted => {
+        match handling {
+            Handling::Same => ours.extend(given.map(|value| format!("--{name}={value}"))),
+            Handling::Renamed(new) => ours.extend(given.map(|value| format!("--{new}={value}"))),
+            Handling::Option if !last.is_empty() => {
+                ours.push(format!("--driver-option={name}={last}"))
+            }
+            Handling::Ignored(reason) => start.ignored.push((name, reason)),
+            Handling::Refused(accepted, reason) if !last.is_empty() && last != accepted => {
                 let message = format!("--{name}={last} is not supported: {reason}\n");
                 return Err(Error::raw(ErrorKind::InvalidValue, message));
             }
-            Fate::Option | Fate::Refused(..) | Fate::Start => {}
+            Handling::Option | Handling::Refused(..) | Handling::Start => {}
         }
     }
 
@@ -173,7 +176,8 @@ mod tests {
             };
             let mut infos = drivers.iter().map(|driver| driver.info());
             let options = infos.find(|info| info.kind == go.kind).unwrap().options;
-            let handed = go.flags().filter(|(.., fate)| matches!(fate, super::Fate::Option));
+            let handed =
+                go.flags().filter(|(.., handling)| matches!(handling, super::Handling::Option));
             let mut names: Vec<_> = handed.map(|(name, ..)| name).collect();
             names.retain(|name| options.iter().all(|option| option.name != *name));
             assert_eq!(names, [""; 0], "{}", go.program);

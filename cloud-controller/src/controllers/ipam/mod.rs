@@ -1,4 +1,4 @@
-//! The node IPAM controller: gives each Node one pod range of each IP family.
+//! The node IPAM controller: gives each Node one pod CIDR of each IP family.
 
 mod pool;
 
@@ -14,15 +14,15 @@ pub(crate) use self::pool::Pool;
 use super::{Context, NODE_PACE, Ticker, Wake, each, next, node_span};
 use crate::kubernetes::{NodeView, NodeWriter};
 
-/// The ranges that are taken, by the UID of their Node.
-struct Ledger {
+/// The allocated pod CIDRs, by Node UID.
+struct Allocations {
     pools: Vec<Pool>,
-    /// A range stays here from before it is written until its Node is deleted, so that a write
-    /// whose reply was lost cannot lead to two Nodes with one range.
+    /// A CIDR is reserved from before it is written until its Node is deleted, so that a lost reply
+    /// cannot lead to two Nodes with the same CIDR.
     held: HashMap<String, Vec<IpNet>>,
 }
 
-impl Ledger {
+impl Allocations {
     fn hold(&mut self, uid: &str, ranges: Vec<IpNet>) {
         for pool in &mut self.pools {
             ranges.iter().for_each(|&range| pool.occupy(range));
@@ -43,7 +43,11 @@ impl Ledger {
         }
         let ranges: Option<Vec<_>> = self.pools.iter_mut().map(Pool::next_free).collect();
         let ranges = ranges.ok_or_else(|| {
-            Error::new(ErrorKind::Exhausted, "--cluster-cidr has no free pod range left")
+            Error::new(
+                ErrorKind::Exhausted,
+                "--cluster-cidr has no free pod CIDR left; widen it, or give each Node a smaller \
+                 range",
+            )
         })?;
         self.hold(uid, ranges.clone());
         Ok(ranges)
@@ -52,19 +56,20 @@ impl Ledger {
 
 pub(crate) async fn run(context: Context, pools: Vec<Pool>) {
     let writer = NodeWriter::new(context.client.clone());
-    let (mut changes, mut queue) = (context.nodes.subscribe(), context.queue("Ranges", NODE_PACE));
-    let mut ledger = Ledger { pools, held: HashMap::new() };
+    let mut changes = context.nodes.subscribe();
+    let mut queue = context.queue("Ranges", NODE_PACE);
+    let mut allocations = Allocations { pools, held: HashMap::new() };
     let mut never = Ticker::new(Duration::ZERO, Duration::ZERO);
     loop {
         match next(&mut changes, &mut queue, &mut never).await {
             Wake::Changed(delta) => match (delta.old, delta.new) {
                 (_, Some(new)) if !new.node.pod_cidrs.is_empty() => {
-                    ledger.hold(&new.uid, new.node.pod_cidrs.clone());
+                    allocations.hold(&new.uid, new.node.pod_cidrs.clone());
                 }
                 (None, Some(new)) => queue.add(new.name().to_owned()),
                 (Some(old), None) => {
-                    let ranges = ledger.held.remove(&old.uid);
-                    ledger.free(ranges);
+                    let ranges = allocations.held.remove(&old.uid);
+                    allocations.free(ranges);
                     queue.remove(&old.name().to_owned());
                 }
                 _ => {}
@@ -72,7 +77,7 @@ pub(crate) async fn run(context: Context, pools: Vec<Pool>) {
             Wake::Due(names) => {
                 let views = names.iter().filter_map(|name| context.nodes.get(name));
                 let waiting = views.filter(|view| view.node.pod_cidrs.is_empty());
-                let assigned = waiting.map(|view| (ledger.assign(&view.uid), view)).collect();
+                let assigned = waiting.map(|view| (allocations.assign(&view.uid), view)).collect();
                 let results = each(assigned, async |(ranges, view): (_, Arc<NodeView>)| {
                     let written = write(&context, &writer, &view, ranges);
                     (view.name().to_owned(), written.instrument(node_span(view.name())).await)

@@ -1,20 +1,20 @@
-//! The pod ranges of one cluster range.
+//! Allocates pod CIDRs from one cluster CIDR.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use cloud_api::IpNet;
 
-/// Cuts ranges of one size out of a cluster range, around those that are taken. Taken ranges may
-/// have any size, since the mask flags can change over a cluster's life.
+/// Allocates ranges of one size, avoiding those that are taken. Taken ranges may have any size,
+/// since the mask flags can change over a cluster's life.
 #[derive(Clone, Debug)]
 pub(crate) struct Pool {
     cluster: IpNet,
     prefix: u8,
     /// How many holders each range has.
     taken: BTreeMap<IpNet, usize>,
-    /// The search goes round from here, so that a freed range is not used again at once, while
-    /// routes to its old Node may linger.
+    /// The search continues from here and wraps around, so that a freed range is not reused at
+    /// once, while routes to its old Node may remain.
     cursor: IpAddr,
 }
 

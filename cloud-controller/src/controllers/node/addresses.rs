@@ -7,7 +7,7 @@ use cloud_api::{Address, AddressKind, Error, Result};
 
 use crate::kubernetes::NodeView;
 
-/// The Node's new addresses, unless it has them already or the cloud named none.
+/// The Node's new addresses, unless it has them already or the cloud returned none.
 pub(super) fn changed(view: &NodeView, cloud: &[Address]) -> Result<Option<Vec<Address>>> {
     if cloud.is_empty() {
         return Ok(None);
@@ -31,7 +31,8 @@ fn wanted(present: &[Address], cloud: &[Address], provided: Option<&str>) -> Res
             addresses.iter().filter(|a| ip.is_some() && a.value.parse().ok() == ip).cloned(),
         );
         if first.len() == before && !text.is_empty() {
-            let message = format!("the kubelet's --node-ip {text:?} is no address of the instance");
+            let message =
+                format!("the kubelet's --node-ip {text:?} is not an address of the instance");
             return Err(Error::unready(message));
         }
     }

@@ -7,7 +7,7 @@ use cloud_api::{Instance, Labels};
 type Patch = BTreeMap<String, String>;
 
 /// The stable and the beta label for the type, the zone and the region.
-const TWINS: [(&str, &str); 3] = [
+const STABLE_AND_BETA: [(&str, &str); 3] = [
     ("node.kubernetes.io/instance-type", "beta.kubernetes.io/instance-type"),
     ("topology.kubernetes.io/zone", "failure-domain.beta.kubernetes.io/zone"),
     ("topology.kubernetes.io/region", "failure-domain.beta.kubernetes.io/region"),
@@ -19,7 +19,7 @@ pub(super) fn initial(present: &Labels, instance: &Instance, with_beta: bool) ->
         instance.labels.iter().filter(|(key, _)| !present.contains_key(key) && !is_reserved(key));
     let mut labels: Patch = new.map(|(key, value)| (key.into(), value.into())).collect();
     let values = [&instance.instance_type, &instance.zone, &instance.region];
-    for ((stable, beta), value) in TWINS.into_iter().zip(values) {
+    for ((stable, beta), value) in STABLE_AND_BETA.into_iter().zip(values) {
         let Some(value) = value.as_ref().filter(|value| !value.is_empty()) else { continue };
         labels.insert(stable.into(), value.clone());
         if with_beta {
@@ -29,13 +29,13 @@ pub(super) fn initial(present: &Labels, instance: &Instance, with_beta: bool) ->
     labels
 }
 
-/// The stable labels that differ from their beta twins, with the twins' values.
-pub(super) fn out_of_step(labels: &Labels) -> Patch {
+/// The stable labels that differ from their beta labels, with the beta labels' values.
+pub(super) fn stable_from_beta(labels: &Labels) -> Patch {
     let lagging = |(stable, beta): (&str, &str)| {
         let value = labels.get(beta).filter(|&value| labels.get(stable) != Some(value))?;
         Some((stable.to_owned(), value.to_owned()))
     };
-    TWINS.into_iter().filter_map(lagging).collect()
+    STABLE_AND_BETA.into_iter().filter_map(lagging).collect()
 }
 
 fn is_reserved(key: &str) -> bool {
@@ -66,7 +66,11 @@ mod tests {
 
     #[test]
     fn a_beta_label_overwrites_its_stable_twin() {
-        let present = labels(&[(TWINS[1].0, "a"), (TWINS[1].1, "b"), (TWINS[2].0, "r")]);
-        assert_eq!(out_of_step(&present), labels(&[(TWINS[1].0, "b")]));
+        let present = labels(&[
+            (STABLE_AND_BETA[1].0, "a"),
+            (STABLE_AND_BETA[1].1, "b"),
+            (STABLE_AND_BETA[2].0, "r"),
+        ]);
+        assert_eq!(stable_from_beta(&present), labels(&[(STABLE_AND_BETA[1].0, "b")]));
     }
 }

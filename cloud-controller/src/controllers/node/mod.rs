@@ -46,17 +46,18 @@ impl Controller {
         let mut changes = self.context.nodes.subscribe();
         let mut queue = self.context.queue::<String>("Nodes", NODE_PACE);
         let mut never = Ticker::new(Duration::ZERO, Duration::ZERO);
-        let mut news = Vec::new();
+        let mut queue_updates = Vec::new();
         loop {
             match next(&mut changes, &mut queue, &mut never).await {
-                Wake::Changed(delta) => news.extend(verdict(&delta)),
+                Wake::Changed(delta) => queue_updates.extend(queue_update(&delta)),
                 Wake::Due(names) => {
-                    // A change that waited would keep two versions of its Node in memory.
+                    // Keep draining the watch: a queued change holds two versions of its Node in
+                    // memory.
                     let mut batch = pin!(self.initialise_all(names));
                     let results = loop {
                         tokio::select! {
                             results = &mut batch => break results,
-                            Some(delta) = changes.recv() => news.extend(verdict(&delta)),
+                            Some(delta) = changes.recv() => queue_updates.extend(queue_update(&delta)),
                         }
                     };
                     for (name, result) in results {
@@ -68,7 +69,7 @@ impl Controller {
                 }
                 Wake::Tick => {}
             }
-            for (name, is_due) in std::mem::take(&mut news) {
+            for (name, is_due) in std::mem::take(&mut queue_updates) {
                 if is_due { queue.add(name) } else { queue.remove(&name) }
             }
         }
@@ -85,10 +86,11 @@ impl Controller {
         .await
     }
 
-    /// The taint goes last, so that a crash at any point leaves a Node that is tried again.
+    /// The taint is removed last, so that the Node is retried after a crash at any point.
     async fn initialise(&self, view: &NodeView, answer: Result<Lookup<Instance>>) -> Result<()> {
         let result = self.try_initialise(view, answer).await;
-        let (events, metrics) = (&self.context.events, &self.context.metrics);
+        let events = &self.context.events;
+        let metrics = &self.context.metrics;
         match &result {
             Ok(()) => {
                 tracing::info!("Node {} is initialised", view.name());
@@ -110,7 +112,8 @@ impl Controller {
         let instance = to_initialise_with(answer)?;
         let mut fresh = None;
         if self.options.wait_routes && view.network_unavailable.is_none() {
-            let (reason, message) = ("NodeInitialization", "Waiting for cloud routes");
+            let reason = "NodeInitialization";
+            let message = "Waiting for cloud routes";
             fresh = Some(self.writer.set_network_unavailable(view, true, reason, message).await?);
         }
         if let Some(addresses) = addresses::changed(view, &instance.addresses)? {
@@ -147,7 +150,7 @@ impl Controller {
     }
 
     async fn refresh(&self, view: &NodeView, answer: Result<Lookup<Instance>>) -> Result<()> {
-        let stable = labels::out_of_step(&view.node.labels);
+        let stable = labels::stable_from_beta(&view.node.labels);
         if !stable.is_empty() {
             self.writer.patch(view, json!({"metadata": {"labels": stable}})).await?;
         }
@@ -161,21 +164,21 @@ impl Controller {
     }
 }
 
-/// The Node's name, and whether it is now due or needs no more tries. `None` if nothing follows.
-fn verdict(Delta { old, new }: &Delta<NodeView>) -> Option<(String, bool)> {
+/// The Node's name, and whether to add it to the queue or remove it. `None` for neither.
+fn queue_update(Delta { old, new }: &Delta<NodeView>) -> Option<(String, bool)> {
     match (old, new) {
         (old, Some(new)) if new.has_taint(UNINITIALIZED) => old
             .as_ref()
-            .is_none_or(|old| is_worth_a_try(old, new))
+            .is_none_or(|old| affects_lookup(old, new))
             .then(|| (new.name().into(), true)),
         (_, Some(view)) | (Some(view), None) => Some((view.name().into(), false)),
         (None, None) => None,
     }
 }
 
-/// Whether a change of an uninitialised Node could change the answer. Our own write of its
-/// addresses could not.
-fn is_worth_a_try(old: &NodeView, new: &NodeView) -> bool {
+/// Whether a change of an uninitialised Node could affect its lookup. Our own write of its
+/// addresses cannot.
+fn affects_lookup(old: &NodeView, new: &NodeView) -> bool {
     !old.has_taint(UNINITIALIZED)
         || (&old.node.provider_id, &old.node.labels, &old.provided_ip)
             != (&new.node.provider_id, &new.node.labels, &new.provided_ip)
@@ -196,11 +199,13 @@ fn to_initialise_with(answer: Result<Lookup<Instance>>) -> Result<Instance> {
     match answer? {
         Lookup::Found(instance) => Ok(instance),
         Lookup::Unmanaged => Ok(Instance::default()),
-        Lookup::Gone => Err(Error::unready("the cloud has no instance for this Node")),
+        Lookup::Gone => Err(Error::unready(
+            "the cloud has no instance for this Node; check its providerID or its name",
+        )),
     }
 }
 
-/// Each Node with the answer about its instance. Without Nodes there is no call.
+/// Looks up each Node's instance. Without Nodes there is no call.
 pub(crate) async fn look_up(
     instances: &dyn Instances,
     views: Vec<Arc<NodeView>>,
@@ -213,12 +218,13 @@ pub(crate) async fn look_up(
     answered(views, answers)
 }
 
-/// What the controller would write to the Node, for people.
+/// Describes what the controller would write to the Node, for `plan`.
 pub(crate) fn describe(
     view: &NodeView,
     answer: Result<Lookup<Instance>>,
 ) -> Result<Option<Change>> {
-    let (node, is_new) = (&view.node, view.has_taint(UNINITIALIZED));
+    let node = &view.node;
+    let is_new = view.has_taint(UNINITIALIZED);
     let instance = match answer {
         Ok(Lookup::Gone) if !is_new => Instance::default(),
         answer => to_initialise_with(answer)?,
@@ -236,14 +242,16 @@ pub(crate) fn describe(
     let labels = if is_new {
         labels::initial(&node.labels, &instance, true)
     } else {
-        labels::out_of_step(&node.labels)
+        labels::stable_from_beta(&node.labels)
     };
     for (key, value) in labels {
         change = change.field(&key, node.labels.get(&key).unwrap_or_default(), value);
     }
     if let Some(addresses) = addresses::changed(view, &instance.addresses)? {
         let list = |all: &[Address]| {
-            Vec::from_iter(all.iter().map(|a| format!("{} {}", a.kind.as_str(), a.value)))
+            all.iter()
+                .map(|a| format!("{} {}", a.kind.as_str(), a.value))
+                .collect::<Vec<_>>()
                 .join(", ")
         };
         change = change.field("addresses", list(&node.addresses), list(&addresses));

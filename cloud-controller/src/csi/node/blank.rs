@@ -1,5 +1,5 @@
-//! The proof that a device holds nothing. `blkid` is not enough: it gives the same answer for a
-//! device that it cannot read, or whose signature is damaged or unknown to it.
+//! Checks that a device is blank before it is formatted. `blkid` is not enough: it also reports
+//! nothing for a device that it cannot read, or whose signature is damaged or unknown to it.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -13,9 +13,9 @@ const WINDOW: u64 = 1 << 20;
 /// Where ext4 keeps the first copy of its superblock.
 const BACKUP_SUPERBLOCK: u64 = 128 << 20;
 
-/// Passes if the first, the last and one more MiB can all be read, and hold only what a device
-/// that was never written does.
-pub(super) fn prove(device: &Path, may_be_random: bool) -> Result<()> {
+/// Succeeds if the first MiB, the last MiB and the MiB at the backup superblock are readable and
+/// look unwritten.
+pub(super) fn ensure_blank(device: &Path, may_be_random: bool) -> Result<()> {
     let refuse = |kind, why: String| {
         Error::new(kind, format!("{} is not formatted, since {why}", device.display()))
     };
@@ -58,7 +58,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         file.as_file().set_len(size).unwrap();
         file.as_file().write_all_at(data, offset).unwrap();
-        prove(file.path(), may_be_random).map_err(|error| error.kind())
+        ensure_blank(file.path(), may_be_random).map_err(|error| error.kind())
     }
 
     #[test]

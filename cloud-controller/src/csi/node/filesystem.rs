@@ -1,4 +1,4 @@
-//! Finds, makes, checks and grows the filesystem on a device.
+//! Detects, creates, checks and resizes the filesystem on a device.
 
 use std::path::Path;
 
@@ -7,8 +7,8 @@ use tokio::process::Command;
 
 use super::tool;
 
-/// The type of the device's filesystem; `None` if `blkid` sees no signature, which does not yet
-/// make it blank.
+/// The type of the device's filesystem. `None` if `blkid` finds no signature, which does not prove
+/// that the device is blank.
 pub(super) async fn probe(device: &Path) -> Result<Option<String>> {
     let arguments = ["-p", "-s", "TYPE", "-s", "PTTYPE", "-o", "export"];
     let ran = tool::attempt(Command::new("blkid").args(arguments).arg(device)).await?;
@@ -22,7 +22,7 @@ pub(super) async fn probe(device: &Path) -> Result<Option<String>> {
             Err(Error::new(ErrorKind::InUse, message))
         }
         (0, None, Some(fs_type)) => Ok(Some(fs_type.to_owned())),
-        (2, ..) if ran.complaints.is_empty() => Ok(None),
+        (2, ..) if ran.stderr.is_empty() => Ok(None),
         _ => Err(ran.error()),
     }
 }
@@ -38,7 +38,7 @@ pub(super) async fn format(device: &Device, fs_type: &str) -> Result<()> {
     tool::run(mkfs.arg(&device.path)).await
 }
 
-/// Mends what can safely be mended. XFS and btrfs do that as they are mounted.
+/// Runs `fsck` for safe repairs. XFS and btrfs make those when they are mounted.
 pub(super) async fn check(device: &Path, fs_type: &str) -> Result<()> {
     const UNCORRECTED: i32 = 4;
     if fs_type.starts_with("ext") {

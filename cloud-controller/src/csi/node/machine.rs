@@ -1,4 +1,4 @@
-//! Finds a volume on this machine, with the key that it needs, and mounts it.
+//! Finds a volume on this machine, fetches its storage key if it needs one, and mounts it.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl Machine {
             }
             tokio::time::sleep(DEVICE_POLL).await;
         }
-        Err(Error::new(ErrorKind::NotFound, "its device has not shown up on this machine"))
+        Err(Error::new(ErrorKind::NotFound, "the volume's device has not appeared on this machine"))
     }
 
     pub async fn mount(&self, volume: &Volume, point: &Path, access: &Access) -> Result<()> {
@@ -60,7 +60,7 @@ impl Machine {
     async fn stored_secrets(&self, volume: &Volume) -> Option<Secrets> {
         let has_none = volume.secrets.expose().keys().all(|key| key == POD_TOKENS);
         let name = self.host.secret_of(volume).filter(|_| has_none)?;
-        // The driver has other ways to the key, and says so if they fail too.
+        // The driver has other sources for the key, and reports an error if they fail too.
         let secrets = self.cluster.as_ref()?.secrets(&name).await;
         let secrets = secrets.inspect_err(|error| tracing::warn!("reading a key: {error}")).ok();
         secrets.filter(|secrets| !secrets.expose().is_empty())

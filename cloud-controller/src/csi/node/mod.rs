@@ -1,4 +1,4 @@
-//! CSI's node service: checks each request, and finds the volume on this machine.
+//! CSI's node service: validates each request, and finds the volume on this machine.
 
 mod blank;
 mod filesystem;
@@ -21,16 +21,16 @@ use self::machine::Machine;
 use super::access::Access;
 use super::calls::{Answer, Calls, capabilities, require, status};
 use super::cluster::ClusterLink;
-use super::offer::Offer;
+use super::plugin::PluginSpec;
 use super::proto::{self, Empty, node_server};
 use crate::cli::CsiFlags;
 
-/// The kubelet sets this key of the context, over any value of the Pod's.
+/// The kubelet sets this context key, overriding any value from the Pod.
 const INLINE: &str = "csi.storage.k8s.io/ephemeral";
 
 pub(super) struct Service {
     machine: Machine,
-    offer: Offer,
+    plugin: PluginSpec,
     limit: Option<u32>,
     removes_taint: bool,
     calls: Calls,
@@ -40,14 +40,14 @@ pub(super) struct Service {
 impl Service {
     pub fn new(
         host: Arc<dyn DiskHost>,
-        offer: Offer,
+        plugin: PluginSpec,
         flags: &CsiFlags,
         cluster: Option<Arc<ClusterLink>>,
         calls: Calls,
     ) -> Self {
         Self {
             machine: Machine { host, cluster },
-            offer,
+            plugin,
             limit: flags.volume_attach_limit.try_into().ok(),
             removes_taint: flags.remove_not_ready_taint,
             calls,
@@ -56,7 +56,7 @@ impl Service {
     }
 }
 
-/// A path from a request. It is absolute, so no tool can take it for an option.
+/// A path from a request. It must be absolute, so that no tool can mistake it for an option.
 fn path(name: &str, text: &str) -> Result<PathBuf, Status> {
     require(&[(name, text)])?;
     let path = Some(Path::new(text)).filter(|path| path.is_absolute());
@@ -64,7 +64,7 @@ fn path(name: &str, text: &str) -> Result<PathBuf, Status> {
         .ok_or_else(|| Status::invalid_argument(format!("{name} is not absolute")))
 }
 
-/// A path at which a volume is said to be.
+/// The `volume_path` of a request. A relative one gives `NotFound`.
 fn volume_path(id: &str, text: &str) -> Result<PathBuf, Status> {
     require(&[("volume_id", id), ("volume_path", text)])?;
     path("volume_path", text).map_err(|_| Status::not_found(format!("no volume is at {text}")))
@@ -73,31 +73,32 @@ fn volume_path(id: &str, text: &str) -> Result<PathBuf, Status> {
 #[tonic::async_trait]
 impl node_server::Node for Service {
     async fn node_get_capabilities(&self, _: Request<Empty>) -> Answer<proto::Capabilities> {
-        capabilities(self.offer.node.iter().copied())
+        capabilities(self.plugin.node.iter().copied())
     }
 
     /// The kubelet asks this as it registers the driver.
     async fn node_get_info(&self, _: Request<Empty>) -> Answer<proto::NodeInfo> {
         let host = self.machine.host.describe().await.map_err(status)?;
         if let Some(cluster) = self.machine.cluster.clone().filter(|_| self.removes_taint) {
-            let announce = async move { cluster.announce_readiness().await };
+            let announce = async move { cluster.remove_not_ready_taint().await };
             self.readiness.get_or_init(|| AbortOnDropHandle::new(tokio::spawn(announce)));
         }
         Ok(Response::new(proto::NodeInfo {
             node_id: host.node_id,
             max_volumes_per_node: self.limit.or(host.max_volumes).unwrap_or(0).into(),
             accessible_topology: self
-                .offer
+                .plugin
                 .block
                 .then_some(proto::Topology { segments: host.place }),
         }))
     }
 
     async fn node_stage_volume(&self, request: Request<proto::StageRequest>) -> Answer<Empty> {
-        let (asked, machine) = (request.into_inner(), self.machine.clone());
+        let asked = request.into_inner();
+        let machine = self.machine.clone();
         require(&[("volume_id", &asked.volume_id)])?;
         let staging = path("staging_target_path", &asked.staging_target_path)?;
-        let access = Access::supported(asked.volume_capability.as_ref(), self.offer.block)?;
+        let access = Access::supported(asked.volume_capability.as_ref(), self.plugin.block)?;
         let mut volume = access.volume(&asked.volume_id, asked.volume_context, asked.secrets)?;
         volume.attachment = asked.publish_context;
         let stage = async move {
@@ -122,14 +123,15 @@ impl node_server::Node for Service {
     }
 
     async fn node_publish_volume(&self, request: Request<proto::PublishRequest>) -> Answer<Empty> {
-        let (asked, machine) = (request.into_inner(), self.machine.clone());
+        let asked = request.into_inner();
+        let machine = self.machine.clone();
         require(&[("volume_id", &asked.volume_id)])?;
         let target = path("target_path", &asked.target_path)?;
-        let access = Access::supported(asked.volume_capability.as_ref(), self.offer.block)?;
+        let access = Access::supported(asked.volume_capability.as_ref(), self.plugin.block)?;
         let mut volume = access.volume(&asked.volume_id, asked.volume_context, asked.secrets)?;
         volume.attachment = asked.publish_context;
         volume.inline = volume.context.get(INLINE).is_some_and(|value| value == "true");
-        if volume.inline && !self.offer.inline_volumes {
+        if volume.inline && !self.plugin.inline_volumes {
             return Err(Status::invalid_argument("this driver has no inline volumes"));
         }
         let mut staging = None;
@@ -179,7 +181,8 @@ impl node_server::Node for Service {
         &self,
         request: Request<proto::NodeGrowRequest>,
     ) -> Answer<proto::GrowResponse> {
-        let (asked, host) = (request.into_inner(), self.machine.host.clone());
+        let asked = request.into_inner();
+        let host = self.machine.host.clone();
         let path = volume_path(&asked.volume_id, &asked.volume_path)?;
         let required = asked.capacity_range.map_or(0, |range| range.required_bytes);
         let grow = async move {
@@ -192,12 +195,12 @@ impl node_server::Node for Service {
     }
 }
 
-/// Words an I/O error with the path that it is about.
+/// Adds the path to an I/O error.
 fn failed(path: &Path) -> impl Fn(std::io::Error) -> Error {
     move |error| Error::transient(format!("{}: {error}", path.display()))
 }
 
-/// Does I/O that may block for long, as on a dead device or server, off the runtime's threads.
+/// Runs I/O that may hang, as on a dead device or server, outside the runtime's threads.
 async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {

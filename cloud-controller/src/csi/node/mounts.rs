@@ -1,5 +1,5 @@
-//! The kernel's table of mounts. It is read in place of the mount points themselves, which may
-//! answer EIO, ESTALE or ENOTCONN, or not at all.
+//! The kernel's mount table. It is read instead of calling `stat` on mount points, which may fail
+//! with EIO, ESTALE or ENOTCONN, or hang.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -16,19 +16,19 @@ const TABLE: &str = "/proc/self/mountinfo";
 pub(super) struct Mount {
     /// The filesystem's device, as `major:minor`.
     pub device: String,
-    /// The folder or file of that filesystem that shows at the mount point.
+    /// The folder or file of that filesystem that is mounted.
     pub root: PathBuf,
     pub point: PathBuf,
     pub read_only: bool,
-    /// Whether the filesystem itself is, as after the kernel has found errors in it.
+    /// Whether the filesystem itself is read-only, as after the kernel has found errors in it.
     pub filesystem_read_only: bool,
     pub fs_type: String,
     pub source: PathBuf,
 }
 
 impl Mount {
-    /// Whether both show the same thing.
-    pub fn is_twin_of(&self, other: &Self) -> bool {
+    /// Whether both mount the same path of the same filesystem.
+    pub fn has_same_source(&self, other: &Self) -> bool {
         (&self.device, &self.root) == (&other.device, &other.root)
     }
 }
@@ -53,7 +53,8 @@ pub(super) async fn unmount(point: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The path as the table spells it. Its last part is not looked at, since it may be a dead mount.
+/// The canonical path, as in the mount table. Its last component is not resolved, since it may be a
+/// dead mount.
 pub(super) fn resolve(path: &Path) -> PathBuf {
     match (path.parent(), path.file_name()) {
         (Some(parent), Some(name)) => {

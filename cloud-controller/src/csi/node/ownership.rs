@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, Dir, FileType, Mode, OFlags, openat, statat};
 use rustix::io::Errno;
 
 const PERMISSIONS: u32 = 0o777;
-/// What the group gets. A folder also passes its group on to new files.
+/// The permissions that the group gets. Folders also get the setgid bit.
 const FILE_BITS: u32 = 0o660;
 const FOLDER_BITS: u32 = 0o2770;
 const MAX_DEPTH: usize = 512;
@@ -24,16 +24,18 @@ pub(super) fn apply(root: &Path, mode: Option<u32>, owner: Option<Ownership>) ->
         root.set_permissions(PermissionsExt::from_mode((old & !PERMISSIONS) | mode))?;
     }
     let now = root.metadata()?;
-    let is_given_to = |group| now.gid() == group && now.mode() & FOLDER_BITS == FOLDER_BITS;
+    let is_owned_by = |group| now.gid() == group && now.mode() & FOLDER_BITS == FOLDER_BITS;
     match owner {
-        Some(Ownership::OnRootMismatch(group)) if is_given_to(group) => Ok(()),
-        Some(Ownership::OnRootMismatch(group) | Ownership::Always(group)) => give(&root, group, 0),
+        Some(Ownership::OnRootMismatch(group)) if is_owned_by(group) => Ok(()),
+        Some(Ownership::OnRootMismatch(group) | Ownership::Always(group)) => {
+            set_group_recursively(&root, group, 0)
+        }
         _ => Ok(()),
     }
 }
 
-/// A folder comes after its contents, so that a root which is right says that all is.
-fn give(file: &File, group: u32, depth: usize) -> io::Result<()> {
+/// A folder is changed after its contents, so a correct root means that the walk finished.
+fn set_group_recursively(file: &File, group: u32, depth: usize) -> io::Result<()> {
     let old = file.metadata()?;
     if depth > MAX_DEPTH {
         return Err(io::Error::other(format!("its folders nest more than {MAX_DEPTH} deep")));
@@ -51,7 +53,7 @@ fn give(file: &File, group: u32, depth: usize) -> io::Result<()> {
             continue;
         }
         match open() {
-            Ok(Some(child)) => give(&child.into(), group, depth + 1)?,
+            Ok(Some(child)) => set_group_recursively(&child.into(), group, depth + 1)?,
             Ok(None) | Err(Errno::NOENT | Errno::LOOP) => {}
             Err(errno) => return Err(errno.into()),
         }
@@ -79,8 +81,10 @@ mod tests {
 
     #[test]
     fn the_group_gets_every_file_once_and_nothing_behind_a_link() {
-        let (share, host) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let (inner, outside) = (share.path().join("a/inner"), host.path().join("outside"));
+        let share = tempfile::tempdir().unwrap();
+        let host = tempfile::tempdir().unwrap();
+        let inner = share.path().join("a/inner");
+        let outside = host.path().join("outside");
         fs::create_dir(share.path().join("a")).unwrap();
         private(&inner);
         private(&outside);

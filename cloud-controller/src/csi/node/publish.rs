@@ -1,4 +1,4 @@
-//! Shows a volume to one Pod, by a bind mount of its staged folder or of its device.
+//! Publishes a volume to one Pod, by a bind mount of its staging folder or of its device.
 
 use std::io::ErrorKind::{IsADirectory, NotFound, PermissionDenied};
 use std::os::unix::fs::MetadataExt;
@@ -21,20 +21,20 @@ pub(super) async fn folder(
     read_only: bool,
 ) -> Result<()> {
     let table = mounts::all().await?;
-    // Binding the bare folder would let the Pod write to the node's own disk.
+    // Binding an unmounted staging folder would let the Pod write to the node's own disk.
     let staged = table.iter().rfind(|mount| mount.point == staging);
     let staged = staged
         .ok_or_else(|| Error::unready(format!("nothing is staged at {}", staging.display())))?;
     let read_only = read_only || access.is_read_only() || staged.read_only;
     if let Some(mount) = table.iter().rfind(|mount| mount.point == target) {
-        return is_as_asked(mount, mount.is_twin_of(staged), read_only);
+        return check_existing_mount(mount, mount.has_same_source(staged), read_only);
     }
-    // Where the kubelet's folder is itself a bind mount, the staged one shows under two paths.
+    // If the kubelet's folder is itself a bind mount, the staging mount appears under two paths.
     let is_staged =
         |mount: &Mount| mount.point.iter().rev().take(2).eq(staging.iter().rev().take(2));
     if access.mode == Mode::SingleNodeSingleWriter
         && let Some(other) =
-            table.iter().find(|mount| mount.is_twin_of(staged) && !is_staged(mount))
+            table.iter().find(|mount| mount.has_same_source(staged) && !is_staged(mount))
     {
         let message =
             format!("the volume is for one Pod, and is in use at {}", other.point.display());
@@ -56,11 +56,11 @@ pub(super) async fn unstaged(
         access.mode = Mode::MultiNodeReaderOnly;
     }
     if let Some(mount) = mounts::at(target).await? {
-        return is_as_asked(&mount, true, access.is_read_only());
+        return check_existing_mount(&mount, true, access.is_read_only());
     }
     let mounted = machine.mount(volume, target, &access).await;
     if mounted.is_err() {
-        // Otherwise the next call would take a share without its permissions for finished.
+        // Otherwise a retry would find the share mounted and skip setting its permissions.
         mounts::unmount(target).await?;
     }
     mounted
@@ -73,14 +73,14 @@ pub(super) async fn device(
     read_only: bool,
 ) -> Result<()> {
     let Source::Device(device) = source else {
-        return Err(Error::invalid("a share is no block device"));
+        return Err(Error::invalid("a file share cannot be used as a block device"));
     };
     let read_only = read_only || access.is_read_only();
     if let Some(mount) = mounts::at(target).await? {
         let number = async |path: &Path| {
             fs::metadata(path).await.map(|file| file.rdev()).map_err(failed(path))
         };
-        return is_as_asked(
+        return check_existing_mount(
             &mount,
             number(target).await? == number(&device.path).await?,
             read_only,
@@ -106,11 +106,14 @@ pub(super) async fn remove(target: &Path) -> Result<()> {
         .or_else(|error| if error.kind() == NotFound { Ok(()) } else { Err(failed(target)(error)) })
 }
 
-fn is_as_asked(mount: &Mount, same_volume: bool, read_only: bool) -> Result<()> {
+fn check_existing_mount(mount: &Mount, same_volume: bool, read_only: bool) -> Result<()> {
     if same_volume && mount.read_only == read_only {
         return Ok(());
     }
-    let message = format!("{} is already mounted in another way", mount.point.display());
+    let message = format!(
+        "{} is already mounted with another volume or read-only setting",
+        mount.point.display()
+    );
     Err(Error::new(ErrorKind::AlreadyExists, message))
 }
 

@@ -22,8 +22,14 @@ pub(super) async fn stage(source: &Source, point: &Path, access: &Access) -> Res
     }
     let mounted = mounts::at(point).await?;
     match &mounted {
-        Some(mount) if mount.read_only != access.is_read_only() || !shows(mount, source).await => {
-            let message = format!("{} is mounted there in another way", mount.source.display());
+        Some(mount)
+            if mount.read_only != access.is_read_only() || !is_mount_of(mount, source).await =>
+        {
+            let message = format!(
+                "{} is already mounted at the staging path, with another source or read-only \
+                 setting",
+                mount.source.display()
+            );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
         Some(_) => {}
@@ -34,20 +40,22 @@ pub(super) async fn stage(source: &Source, point: &Path, access: &Access) -> Res
             if mounted.is_none() {
                 mount_share(share, point, options).await?;
             }
-            let (root, mode, owner) = (point.to_owned(), share.mode, share.ownership);
+            let root = point.to_owned();
+            let mode = share.mode;
+            let owner = share.ownership;
             if access.is_read_only() || (mode.is_none() && owner.is_none()) {
                 return Ok(());
             }
             blocking(move || ownership::apply(&root, mode, owner).map_err(failed(&root))).await
         }
         (Source::Device(device), mounted) => {
-            let to_fill = match mounted {
-                // An earlier call may have ended between the mount and the growth.
+            let to_resize = match mounted {
+                // An earlier call may have stopped between the mount and the resize.
                 Some(mount) => Some(mount.fs_type),
                 None => mount_device(device, point, access, options).await?,
             };
             // A restored or cloned volume may be larger than its filesystem.
-            match to_fill.filter(|_| !access.is_read_only()) {
+            match to_resize.filter(|_| !access.is_read_only()) {
                 Some(fs_type) => filesystem::grow(&device.path, point, &fs_type).await,
                 None => Ok(()),
             }
@@ -60,7 +68,7 @@ pub(super) async fn unstage(point: &Path) -> Result<()> {
     remove_marker(point).await
 }
 
-async fn shows(mount: &Mount, source: &Source) -> bool {
+async fn is_mount_of(mount: &Mount, source: &Source) -> bool {
     match source {
         Source::Share(share) => mount.source == Path::new(&share.address),
         Source::Device(device) => {
@@ -89,7 +97,7 @@ async fn mount_share(share: &Share, point: &Path, mut options: Vec<String>) -> R
     tool::run(command.envs(share.environment.expose())).await
 }
 
-/// Returns the filesystem's type, unless it was made just now and so fills its device.
+/// Returns the filesystem type if it may need a resize: `None` if it was just created.
 async fn mount_device(
     device: &Device,
     point: &Path,
@@ -112,10 +120,10 @@ async fn mount_device(
         }
         None => format_if_blank(device, point, &wanted).await?,
         Some(found) => {
-            let is_kin =
+            let is_compatible =
                 *found == wanted || (found.starts_with("ext") && wanted.starts_with("ext"));
-            if !FILESYSTEMS.contains(&found.as_str()) || (asked.is_some() && !is_kin) {
-                return refuse(format!("holds {found}, not {wanted}"));
+            if !FILESYSTEMS.contains(&found.as_str()) || (asked.is_some() && !is_compatible) {
+                return refuse(format!("holds {found}, not {wanted}; check the volume's fsType"));
             }
             if !direct && !access.is_read_only() {
                 filesystem::check(&device.path, found).await?;
@@ -132,13 +140,15 @@ async fn mount_device(
     Ok(found)
 }
 
-/// A format that is cut short leaves data without a signature. The marker says that this data is
-/// our own, on a device that we had proven blank, so that the next call may start again.
+/// An interrupted format leaves data without a signature. The marker file records that we wrote
+/// that data on a device that was blank, so that a retry may format again.
 async fn format_if_blank(device: &Device, point: &Path, fs_type: &str) -> Result<()> {
-    let (marker, path, random) = (marker(point), device.path.clone(), device.blank_may_be_random);
+    let marker = marker(point);
+    let path = device.path.clone();
+    let random = device.blank_may_be_random;
     let resumed =
         fs::read(&marker).await.is_ok_and(|named| named == path.as_os_str().as_encoded_bytes());
-    match blocking(move || blank::prove(&path, random)).await {
+    match blocking(move || blank::ensure_blank(&path, random)).await {
         Err(error) if resumed && error.kind() == ErrorKind::InUse => {}
         proof => proof?,
     }

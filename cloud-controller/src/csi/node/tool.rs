@@ -5,20 +5,20 @@ use std::process::Stdio;
 use cloud_api::{Error, Result};
 use tokio::process::Command;
 
-/// How a tool ended.
-pub(super) struct Ran {
+/// The exit status and output of a tool.
+pub(super) struct ToolOutput {
     program: String,
     /// -1 if a signal ended it.
     pub code: i32,
     pub output: String,
-    pub complaints: String,
+    pub stderr: String,
 }
 
-impl Ran {
-    /// An error with the tool's own words. It leaves out the arguments, in which a user's mount
-    /// options may hold a secret.
+impl ToolOutput {
+    /// An error with the tool's output. It leaves out the arguments, since a user's mount options
+    /// may hold a secret.
     pub fn error(&self) -> Error {
-        let words = format!("{} {}", self.complaints.trim(), self.output.trim());
+        let words = format!("{} {}", self.stderr.trim(), self.output.trim());
         Error::transient(format!(
             "{} ended with status {}: {}",
             self.program,
@@ -29,17 +29,17 @@ impl Ran {
 }
 
 /// Runs a tool to its end, whatever its status.
-pub(super) async fn attempt(command: &mut Command) -> Result<Ran> {
+pub(super) async fn attempt(command: &mut Command) -> Result<ToolOutput> {
     let program = command.as_std().get_program().display().to_string();
     tracing::debug!("running {program}");
     let ended = command.stdin(Stdio::null()).env("LC_ALL", "C").output().await;
     let ended =
         ended.map_err(|error| Error::transient(format!("cannot run {program}: {error}")))?;
-    Ok(Ran {
+    Ok(ToolOutput {
         program,
         code: ended.status.code().unwrap_or(-1),
         output: String::from_utf8_lossy(&ended.stdout).into_owned(),
-        complaints: String::from_utf8_lossy(&ended.stderr).into_owned(),
+        stderr: String::from_utf8_lossy(&ended.stderr).into_owned(),
     })
 }
 

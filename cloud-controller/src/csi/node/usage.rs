@@ -1,4 +1,4 @@
-//! How large a mounted volume is, how full, and growing it.
+//! Volume statistics and node-side expansion.
 
 use std::fs::File;
 use std::io::{Seek, SeekFrom};
@@ -33,9 +33,11 @@ fn signed(number: u64) -> i64 {
 /// A mount that cannot be read has no usage, and its condition says why.
 pub(super) async fn stats(path: PathBuf) -> Result<Stats> {
     let mount = mount_at(&path).await?;
-    let is_demoted = mount.filesystem_read_only && !mount.read_only;
+    let was_remounted_read_only = mount.filesystem_read_only && !mount.read_only;
     let (usage, problem) = match usage(path).await {
-        Ok(usage) => (usage, is_demoted.then(|| "the filesystem has turned read-only".into())),
+        Ok(usage) => {
+            (usage, was_remounted_read_only.then(|| "the filesystem has turned read-only".into()))
+        }
         Err(error) => (Vec::new(), Some(error.to_string())),
     };
     Ok(Stats { usage, volume_condition: Some(condition(problem)) })
@@ -86,7 +88,7 @@ pub(super) async fn grow(host: &dyn DiskHost, path: &Path, required: i64) -> Res
         let writable = mounts::all()
             .await?
             .into_iter()
-            .find(|other| other.is_twin_of(&mount) && !other.read_only);
+            .find(|other| other.has_same_source(&mount) && !other.read_only);
         filesystem::grow(device, &writable.as_ref().unwrap_or(&mount).point, &mount.fs_type)
             .await?;
     }

@@ -92,7 +92,7 @@ async fn a_service_waits_while_it_has_bindings_and_is_then_served_under_that_fin
     says(&world, &web.path(), [READY, "True", "Ready"]).await;
     assert_eq!(finalizers(&world, &web).await, json!([FINALIZER]));
 
-    // Another type wipes the class.
+    // Changing the Service's type clears its `loadBalancerClass`.
     world.edit(&web, json!({"spec": {"type": "ClusterIP"}})).await;
     until("the finalizer is gone", async || finalizers(&world, &web).await.is_null()).await;
     assert_eq!(world.cloud.leftovers(), [""; 0]);
@@ -194,7 +194,7 @@ async fn a_gated_pod_is_registered_once_its_containers_are_ready_and_its_gate_op
     until("it drains", async || !world.cloud.draining().is_empty()).await;
     assert_eq!(condition(&world, &path, &gate).await.unwrap()["status"], "True");
 
-    // This one is still pulling its image when the target group goes.
+    // This Pod is still pulling its image when the target group is deleted.
     let mut late = pod;
     late["metadata"]["name"] = "web-2".into();
     cluster.create(PODS, &late).await;

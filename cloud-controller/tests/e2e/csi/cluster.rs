@@ -70,14 +70,22 @@ async fn a_node_is_untainted_once_registered_avoids_recorded_luns_and_outlasts_i
         Process::spawn(command.arg(&kubeconfig))
     };
     assert!(hook().exited().await.success());
-    let cordon = json!({"spec": {"taints": [{"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}]}});
-    world.cluster.patch(&node_path(&machine), &cordon).await;
-    let mut waiting = hook();
-    waiting.logged("waiting for the volumes").await;
-    world.quiet().await;
-    assert!(waiting.is_running());
+    let taint = json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"});
+    let mut hooks = Vec::new();
+    for cordon in
+        [json!({"unschedulable": true}), json!({"unschedulable": null, "taints": [taint]})]
+    {
+        world.cluster.patch(&node_path(&machine), &json!({"spec": cordon})).await;
+        let mut waiting = hook();
+        waiting.logged("waiting for the volumes").await;
+        world.quiet().await;
+        assert!(waiting.is_running());
+        hooks.push(waiting);
+    }
     world.cluster.delete(&old).await;
-    assert!(waiting.exited().await.success());
+    for mut waiting in hooks {
+        assert!(waiting.exited().await.success());
+    }
 }
 
 #[tokio::test]

@@ -69,7 +69,7 @@ async fn the_whole_life_of_an_azure_disk() {
 async fn the_whole_life(cloud: impl MockStorage) {
     let (cloud, fs_type) = (Arc::new(cloud), "xfs");
     let (devices, usage) = (Devices::follow(&cloud), filesystem(fs_type, Mode::SingleNodeWriter));
-    // Zones take turns, so the fourth machine is beside the first.
+    // Zones are assigned round-robin, so the fourth machine is in the same zone as the first.
     let [first, _, _, second] = [(); 4].map(|()| cloud.launch());
     let driver = on(&*cloud, &devices, &first).await;
     let info = driver.node().node_get_info(Empty {}).await.unwrap().into_inner();
@@ -218,7 +218,7 @@ async fn a_raw_device_is_published_unformatted_and_its_data_is_never_formatted_a
 #[ignore = "needs root, for loop devices: `make test` runs it as root"]
 async fn a_device_that_cannot_be_read_is_not_formatted() {
     let Attached { driver, volume, slot, device, .. } = &attached().await;
-    // It is left with no byte to read, and blkid says what it says of a blank one.
+    // The device now has no readable bytes, and blkid reports the same as for a blank one.
     let image =
         run(Command::new("losetup").args(["--noheadings", "--output", "BACK-FILE"]).arg(device));
     fs::File::create(image.trim()).unwrap();
@@ -279,7 +279,7 @@ async fn ext4_is_the_default_takes_its_format_options_and_is_never_formatted_twi
         driver.unmount(volume, &["pod"]).await;
     }
 
-    // With its first superblock gone, blkid takes it for blank.
+    // Without its first superblock, blkid reports the device as blank.
     fs::OpenOptions::new().write(true).open(device).unwrap().write_all(&[0; 4096]).unwrap();
     assert_eq!(code(driver.stage(volume, slot, &writer).await), Code::FailedPrecondition);
     assert_eq!(driver.process.log().matches("running mkfs").count(), 1);

@@ -9,7 +9,7 @@ use super::{items, run, text};
 
 const OURS: (&str, &str) = ("kubernetes.io/cluster/prod", "owned");
 
-/// Problems and warnings, each of which must come with a remedy.
+/// The report's problems and warnings, each of which must come with a remedy.
 fn complaints(report: &Value) -> Vec<String> {
     let findings = items(&report["findings"]).iter();
     let line = |finding: &Value| {
@@ -44,7 +44,7 @@ async fn is_clean(world: &World<impl MockCloud>) -> Value {
     report
 }
 
-/// Each row of `wanted` is the words of one complaint.
+/// Each row of `wanted` lists the words that one problem or warning must contain.
 fn names(report: &Value, wanted: &[&[&str]]) {
     let complaints = complaints(report);
     for words in wanted {
@@ -127,7 +127,7 @@ async fn on_aws_a_good_set_up_is_clean_and_each_mistake_is_named() {
             &["warning", &torn, "conflict", "staging"],
             &["problem", &ambiguous, "ambiguous"],
             &["warning", &doubled, "several of its security groups"],
-            // One of them is for the Service that serves.
+            // One of these rules is for the working Service.
             &["warning", "inbound rules of sg-nodes", "51 of"],
             &["problem", "Routes", "route table"],
             &["warning", "internet-facing load balancers"],

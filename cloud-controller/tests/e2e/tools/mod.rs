@@ -1,6 +1,8 @@
 //! The operator's commands.
 
 mod doctor;
+mod habits;
+mod manifests;
 mod orphans;
 mod plan;
 

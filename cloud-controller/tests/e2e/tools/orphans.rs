@@ -14,7 +14,7 @@ const OURS: (&str, &str) = ("kubernetes.io/cluster/prod", "owned");
 on_both_clouds!(the_kubeconfig_of_another_cluster_is_refused);
 
 /// Leaks a route, a disk and a Service for each of `overlays`, beside one of each that is in use.
-/// Gives the kinds of the orphans, in their order.
+/// Returns the kinds of the orphans, in order.
 async fn kinds_after_leaks(world: &World<impl MockStorage>, overlays: &[Value]) -> Vec<String> {
     let mut controller = world.start(&ROUTES);
     let machines = [world.add_node().await, world.add_node().await];
@@ -36,7 +36,11 @@ async fn kinds_after_leaks(world: &World<impl MockStorage>, overlays: &[Value]) 
     })
     .await;
     let used = driver.create(claim("pvc-live", &machines[0])).await.volume_id;
-    let leaked = driver.create(claim("pvc-dead", &machines[0])).await.volume_id;
+    let mut request = claim("pvc-dead", &machines[0]);
+    for (field, value) in [("namespace", "shop"), ("name", "orders")] {
+        request.parameters.insert(format!("csi.storage.k8s.io/pvc/{field}"), value.into());
+    }
+    let leaked = driver.create(request).await.volume_id;
     let csi = json!({"driver": "any.example.com", "volumeHandle": used});
     let spec =
         json!({"capacity": {"storage": "1Gi"}, "accessModes": ["ReadWriteOnce"], "csi": csi});
@@ -58,6 +62,10 @@ async fn kinds_after_leaks(world: &World<impl MockStorage>, overlays: &[Value]) 
     for spared in live.iter().map(|s| name(&s.uid)).chain([used, "alike".into(), "live-".into()]) {
         assert!(!all.contains(&spared), "{spared} is among {report:#}");
     }
+    let disk = items(&report["orphans"]).last().unwrap();
+    let details = &disk["details"];
+    assert_eq!((text(&details["size"]), text(&details["claim"])), ("1 GiB", "shop/orders"));
+    assert!(text(&details["age"]).ends_with('d') && disk["caution"].is_string(), "{disk:#}");
     let mut kinds =
         Vec::from_iter(items(&report["orphans"]).iter().map(|o| text(&o["kind"]).to_owned()));
     assert_eq!(kinds.iter().filter(|kind| *kind == "route").count(), 1);
@@ -118,6 +126,22 @@ async fn on_azure_leaks_are_found_in_a_working_order_and_look_alikes_are_spared(
 
     let wanted = "rule, probe, frontend, part of a security rule, public IP, route, disk";
     assert_eq!(kinds.join(", "), wanted);
+}
+
+#[tokio::test]
+async fn on_azure_a_private_link_service_is_found_in_any_resource_group_and_goes_before_its_frontend()
+ {
+    let world = crate::on_azure().await;
+    let annotations = json!({
+        "service.beta.kubernetes.io/azure-load-balancer-internal": "true",
+        "service.beta.kubernetes.io/azure-pls-create": "true",
+        "service.beta.kubernetes.io/azure-pls-resource-group": "links-rg",
+    });
+
+    let kinds =
+        kinds_after_leaks(&world, &[json!({"metadata": {"annotations": annotations}})]).await;
+
+    assert_eq!(kinds.join(", "), "rule, private link service, probe, frontend, route, disk");
 }
 
 async fn the_kubeconfig_of_another_cluster_is_refused(world: World<impl MockCloud>) {

@@ -24,8 +24,8 @@ fn without_new_id(change: &str) -> String {
     Vec::from_iter(change.split(' ').filter(|word| !is_new(word))).join(" ")
 }
 
-/// Plans, and has the controller work until `done`. It must log each planned change of a Service,
-/// and no other.
+/// Plans, and then runs the controller until `done`. The controller must log each planned change of
+/// a Service, and no other.
 async fn carry_out(world: &World<impl MockCloud>, done: impl AsyncFnOnce()) -> Value {
     let (status, plan) = run(world, "plan", &[]).await;
     assert_eq!(status, 2, "{plan:#}");

@@ -1,4 +1,4 @@
-//! Nodes that are marked to go.
+//! Draining Nodes that are marked for removal.
 
 use std::collections::BTreeSet;
 use std::time::Duration;

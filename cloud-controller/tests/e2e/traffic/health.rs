@@ -1,4 +1,4 @@
-//! What the two conditions of a Service say while it serves, or may.
+//! The two conditions of a Service that is, or may be, serving traffic.
 
 use std::time::Duration;
 

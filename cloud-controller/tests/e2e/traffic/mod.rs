@@ -67,7 +67,8 @@ impl<C: MockCloud> Scene<C> {
         scene
     }
 
-    /// Plays the EndpointSlice controller, and the kube-proxies that answer for a Local Service.
+    /// Acts as the EndpointSlice controller, and as the kube-proxies that answer a Local Service's
+    /// health checks.
     async fn set_pods(&self, on: &[usize]) {
         for (index, node) in self.nodes.iter().enumerate() {
             let result = if on.contains(&index) { Probe::Passes } else { Probe::Status(503) };
@@ -95,7 +96,7 @@ impl<C: MockCloud> Scene<C> {
         };
     }
 
-    /// Waits until the Service's condition has this status and reason, and gives its message.
+    /// Waits until the Service's condition has this status and reason, and returns its message.
     async fn says(&self, kind: &str, status: &str, reason: &str) -> String {
         says(&self.world, &self.web.path(), [kind, status, reason]).await
     }
@@ -111,7 +112,7 @@ pub async fn condition(world: &World<impl MockCloud>, path: &str, kind: &str) ->
     object["status"]["conditions"].as_array()?.iter().find(|it| it["type"] == kind).cloned()
 }
 
-/// Waits until a condition has this type, status and reason, and gives its message.
+/// Waits until a condition has this type, status and reason, and returns its message.
 pub async fn says(
     world: &World<impl MockCloud>,
     path: &str,

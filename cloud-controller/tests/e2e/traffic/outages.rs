@@ -1,4 +1,4 @@
-//! Planted outages. For each a condition is False, and both forms of `doctor` name the cause.
+//! Injected outages. For each, a condition is False and both forms of `doctor` name the cause.
 
 use cloud_mocks::cloud::{MockCloud, Probe};
 use cloud_mocks::inspect::{Inspect, Tampering};
@@ -48,7 +48,7 @@ async fn serving<C: MockCloud>(world: World<C>, overlay: Value) -> Scene<C> {
     scene
 }
 
-/// Each outage is mended as the remedy says before the next is planted.
+/// Each outage is fixed as its remedy says before the next is injected.
 async fn outside_edits(world: World<impl Inspect>, overlay: Value) {
     let scene = serving(world, overlay).await;
     let (status, findings) = doctor(&scene.world, &["service", "default/web"]).await;

@@ -1,4 +1,4 @@
-//! The real binary on moto, an AWS that we did not write.
+//! The real binary on moto, an independent fake of AWS.
 
 use std::process::Command;
 
@@ -50,7 +50,7 @@ impl Moto {
         Self { url: format!("http://127.0.0.1:{port}"), http, _server: server }
     }
 
-    /// `query` is the action and its parameters. moto tells the service from the signature.
+    /// `query` is the action and its parameters. moto infers the service from the signature.
     async fn call(&self, (service, version): Api, query: &str) -> String {
         let signature = format!(
             "AWS4-HMAC-SHA256 Credential=made-up/20260101/us-east-1/{service}/aws4_request, \
@@ -69,7 +69,7 @@ impl Moto {
         all(&self.call(api, query).await, element)
     }
 
-    /// Makes a resource with the cluster's tag, and gives its ID.
+    /// Makes a resource with the cluster's tag, and returns its ID.
     async fn make(&self, query: &str, element: &str) -> String {
         let id = self.read(EC2, query, element).await.remove(0);
         let tag = format!("Tag.1.Key=kubernetes.io/cluster/{CLUSTER}&Tag.1.Value=owned");
@@ -77,7 +77,7 @@ impl Moto {
         id
     }
 
-    /// A VPC with one public subnet: their IDs.
+    /// Creates a VPC with one public subnet, and returns their IDs.
     async fn network(&self) -> (String, String) {
         let vpc = self.make("CreateVpc&CidrBlock=10.0.0.0/16", "vpcId").await;
         let place = format!("VpcId={vpc}&CidrBlock=10.0.0.0/20&AvailabilityZone=us-east-1a");
@@ -140,8 +140,8 @@ async fn a_node_is_initialised_and_both_kinds_are_made_changed_and_deleted() {
         let hostname = address(&cluster, &web).await;
         let described = moto.call(api, "DescribeLoadBalancers").await;
         assert_eq!(all(&described, "DNSName"), [hostname]);
-        // The API server retries a patch that meets a write of the status, and then finds the node
-        // port taken by its own first try.
+        // The API server retries a patch that conflicts with a status write, and then finds the
+        // node port taken by its own first attempt.
         until("both conditions are written", async || {
             let service = cluster.get(&web.path()).await.unwrap();
             service["status"]["conditions"].as_array().is_some_and(|all| all.len() == 2)

@@ -15,9 +15,11 @@ use cloud_mocks::world::{Exposed, World};
 use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
+use crate::results::Row;
+
 pub const LATENCY: Duration = Duration::from_millis(50);
 pub const OPERATION: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(3600);
+const WAIT_LIMIT: Duration = Duration::from_secs(3600);
 const API_RATE: [&str; 2] = ["--kube-api-qps=1000", "--kube-api-burst=1000"];
 /// Puts the confirming passes after the end of any scenario. They are measured on their own.
 const UNCONFIRMED: &str = "--cloud-read-lag=24h";
@@ -28,8 +30,22 @@ pub enum Contender {
     Go,
 }
 
+impl Contender {
+    /// Its row in the table of this title.
+    pub fn row(self, table: &str) -> Row<'_> {
+        Row { table, name: if self == Self::Ours { "Ours" } else { "Go" } }
+    }
+}
+
+/// A build of cloud-provider-azure, which takes the place of Go 1.25.3 on Azure.
+pub fn go_peer() -> Option<PathBuf> {
+    std::env::var_os("GO_PEER").map(PathBuf::from)
+}
+
 /// A fake that can be benchmarked on.
-pub trait Ground: MockCloud + Sized {
+pub trait BenchCloud: MockCloud + Sized {
+    const NAME: &str;
+
     /// Go's workers for Services. On Azure it serves them one at a time, and its current releases
     /// refuse more than one.
     const GO_WORKERS: usize;
@@ -52,11 +68,14 @@ pub trait Ground: MockCloud + Sized {
         self.launch()
     }
 
-    /// The least that the cloud allows for creating so many Services at once.
-    fn least_for(services: usize) -> String;
+    /// Go's controller for this cloud.
+    fn go_controller() -> PathBuf {
+        programs::go_controller()
+    }
 }
 
-impl Ground for MockAws {
+impl BenchCloud for MockAws {
+    const NAME: &str = "AWS";
     const GO_WORKERS: usize = 10;
 
     async fn open() -> Self {
@@ -85,14 +104,10 @@ impl Ground for MockAws {
             ]),
         }
     }
-
-    /// Each of ELB's two APIs creates 10 load balancers at once, and then one in five seconds.
-    fn least_for(services: usize) -> String {
-        format!("{} s", (services / 2).saturating_sub(10) * 5)
-    }
 }
 
-impl Ground for MockAzure {
+impl BenchCloud for MockAzure {
+    const NAME: &str = "Azure";
     const GO_WORKERS: usize = 1;
 
     async fn open() -> Self {
@@ -111,7 +126,7 @@ impl Ground for MockAzure {
 
     fn config_for(&self, contender: Contender) -> String {
         // With any other tenant, current Go releases ask the public login host about it.
-        let is_current = contender == Contender::Go && std::env::var_os("GO_PEER").is_some();
+        let is_current = contender == Contender::Go && go_peer().is_some();
         // With `vmss`, Go 1.25 never takes a lone machine out of a pool.
         let set = self.get(&resource_id("Microsoft.Compute/virtualMachineScaleSets/pool"));
         let mut keys = json!({"vmType": if set.is_null() { "standard" } else { "vmss" }});
@@ -133,9 +148,8 @@ impl Ground for MockAzure {
         machine
     }
 
-    /// The addresses, then the security group beside the load balancer.
-    fn least_for(services: usize) -> String {
-        format!("{} writes beside those of the pool, {} s", services + 2, 2 * OPERATION.as_secs())
+    fn go_controller() -> PathBuf {
+        go_peer().unwrap_or_else(programs::go_controller)
     }
 }
 
@@ -149,7 +163,7 @@ pub struct Arena<C> {
     pub contender: Contender,
 }
 
-impl<C: Ground> Arena<C> {
+impl<C: BenchCloud> Arena<C> {
     pub async fn new(contender: Contender) -> Self {
         Self { world: World::new(our_binary(), C::open().await).await, contender }
     }
@@ -171,9 +185,7 @@ impl<C: Ground> Arena<C> {
             let mut ours = world.command_with_config(config);
             return Process::spawn(ours.args(API_RATE).arg(UNCONFIRMED).args(flags));
         }
-        let mut go = Command::new(
-            std::env::var_os("GO_PEER").map_or_else(programs::go_controller, PathBuf::from),
-        );
+        let mut go = Command::new(C::go_controller());
         go.env_clear().envs(world.cloud.env()).args(API_RATE);
         go.args([
             "--controllers=service,cloud-node-lifecycle",
@@ -258,7 +270,7 @@ pub fn realistic(machine: &Machine, initialised: bool) -> Value {
         "kubernetes.io/hostname": machine.node_name, "kubernetes.io/os": "linux", "kubernetes.io/arch": "amd64",
         "beta.kubernetes.io/os": "linux", "beta.kubernetes.io/arch": "amd64", "node-role.kubernetes.io/node": "",
     });
-    let mut node = json!({"metadata": {"labels": labels}, "status": {"images": Vec::from_iter((0..50).map(image))}});
+    let mut node = json!({"metadata": {"labels": labels}, "status": {"images": (0..50).map(image).collect::<Value>()}});
     if initialised {
         node["spec"] = json!({"taints": [], "providerID": machine.provider_id});
         node["status"]["addresses"] = json!([{"type": "InternalIP", "address": machine.ip}]);
@@ -275,7 +287,7 @@ pub async fn many<I, T>(items: impl IntoIterator<Item = I>, work: impl AsyncFn(I
 pub async fn patiently(mut holds: impl AsyncFnMut() -> bool) {
     let started = Instant::now();
     while !holds().await {
-        assert!(started.elapsed() < PATIENCE, "the scenario did not end");
+        assert!(started.elapsed() < WAIT_LIMIT, "the scenario did not end");
         tokio::time::sleep(
             (started.elapsed() / 100).clamp(Duration::from_millis(20), Duration::from_secs(1)),
         )

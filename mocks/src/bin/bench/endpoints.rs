@@ -11,8 +11,9 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::arena::{Arena, Contender, patiently};
+use crate::results::median;
 
-const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
+pub const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 const PODS: usize = 500;
 const LONE_CHANGES: usize = 9;
 /// The rollout replaces this many Pods at a time, at this interval.
@@ -81,11 +82,8 @@ pub async fn rollout() {
         run.followed(first..first + PODS).await;
         seconds.push(started.elapsed().as_secs_f64());
     }
-    seconds.sort_by(f64::total_cmp);
-    let [least, median, most] = [0, LONE_CHANGES / 2, LONE_CHANGES - 1].map(|n| seconds[n]);
-    println!(
-        "\nA lone change among {PODS} Pods reaches the target group in {median:.2} s ({least:.2} to {most:.2})."
-    );
+    let row = Contender::Ours.row("AWS: 500 Pods behind IP targets");
+    row.record("Seconds for a lone change", median(&mut seconds));
 
     let tap = run.arena.world.cloud.tap();
     tap.forget();
@@ -95,11 +93,12 @@ pub async fn rollout() {
         sleep(SURGE.1).await;
     }
     run.followed(last..last + PODS).await;
-    println!("A rollout of all of them takes {:.1} s.", started.elapsed().as_secs_f64());
+    row.record("Seconds for a rollout", started.elapsed().as_secs_f64());
     for operation in ["RegisterTargets", "DeregisterTargets"] {
         let calls = tap.timed_calls().into_iter().filter(|(_, call)| call.operation == operation);
         let times: Vec<_> = calls.map(|(at, _)| at).collect();
         let gap = times.windows(2).map(|pair| pair[1] - pair[0]).min().unwrap_or_default();
-        println!("{operation}: {} calls, at least {:.2} s apart.", times.len(), gap.as_secs_f64());
+        row.record(operation, times.len() as f64);
+        row.record(&format!("Least seconds between {operation}"), gap.as_secs_f64());
     }
 }

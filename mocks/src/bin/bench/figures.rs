@@ -1,15 +1,19 @@
-//! What a run cost, and how that is printed.
+//! What a run cost.
 
 use std::time::Instant;
 
 use cloud_mocks::process::Process;
 use cloud_mocks::tap::{Call, Tap};
 
+use crate::results::Row;
+
 #[derive(Clone, Debug, Default)]
 pub struct Figures {
     pub seconds: f64,
     pub cpu_seconds: f64,
     pub peak_mib: f64,
+    /// How much of the machine's CPU time all processes used meanwhile.
+    pub busy_percent: f64,
     /// Throttled ones included. Sign-ins and metadata are left out.
     pub calls: Vec<Call>,
 }
@@ -19,14 +23,13 @@ impl Figures {
         self.calls.iter().filter(|call| test(call)).count() as f64
     }
 
-    fn columns(&self) -> [f64; 5] {
-        [
-            self.seconds,
-            self.count(|call| !call.write),
-            self.count(|call| call.write),
-            self.peak_mib,
-            self.cpu_seconds,
-        ]
+    pub fn record(&self, row: Row) {
+        row.record("Seconds", self.seconds);
+        row.record("Reads", self.count(|call| !call.write));
+        row.record("Writes", self.count(|call| call.write));
+        row.record("Peak MiB", self.peak_mib);
+        row.record("CPU seconds", self.cpu_seconds);
+        row.record("Machine busy %", self.busy_percent.round());
     }
 }
 
@@ -35,6 +38,7 @@ pub struct Stopwatch {
     tap: Tap,
     started: Instant,
     cpu_seconds: f64,
+    ticks: Ticks,
 }
 
 impl Stopwatch {
@@ -44,6 +48,7 @@ impl Stopwatch {
         Self {
             tap: tap.clone(),
             cpu_seconds: process.map_or(0.0, cpu_seconds),
+            ticks: Ticks::now(),
             started: Instant::now(),
         }
     }
@@ -53,9 +58,25 @@ impl Stopwatch {
         calls.retain(|call| !["login", "imds"].contains(&call.api));
         let peak_mib = mib(process, "VmHWM:");
         let cpu_seconds = cpu_seconds(process) - self.cpu_seconds;
-        let figures = Figures { seconds, calls, peak_mib, cpu_seconds };
-        eprintln!("measured {:.2?}", figures.columns());
-        figures
+        let now = Ticks::now();
+        let idle = (now.idle - self.ticks.idle) / (now.all - self.ticks.all).max(1.0);
+        Figures { seconds, calls, peak_mib, cpu_seconds, busy_percent: 100.0 * (1.0 - idle) }
+    }
+}
+
+/// The CPU time of the whole machine.
+struct Ticks {
+    idle: f64,
+    all: f64,
+}
+
+impl Ticks {
+    fn now() -> Self {
+        let stat = std::fs::read_to_string("/proc/stat").unwrap();
+        let fields = stat.split_whitespace().skip(1).take(8);
+        let ticks: Vec<f64> = fields.map(|field| field.parse().unwrap()).collect();
+        // The fourth field is `idle`, and the fifth `iowait`.
+        Self { idle: ticks[3] + ticks[4], all: ticks.iter().sum() }
     }
 }
 
@@ -74,24 +95,4 @@ fn cpu_seconds(process: &Process) -> f64 {
         .flatten()
         .filter_map(|it| std::fs::read_to_string(it.path().join("schedstat")).ok());
     stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
-}
-
-/// Prints a table of runs. If there are two, a last row has the first divided by the second.
-pub fn table(title: &str, runs: &[(&str, &Figures)]) {
-    println!(
-        "\n{title}\n\n| | Seconds | Reads | Writes | Peak MiB | CPU seconds |\n|---|---|---|---|---|---|"
-    );
-    for (name, figures) in runs {
-        let [seconds, reads, writes, peak, cpu] = figures.columns();
-        println!("| {name} | {seconds:.1} | {reads} | {writes} | {peak:.1} | {cpu:.2} |");
-    }
-    if let [(_, first), (_, second)] = runs {
-        let ratio =
-            |(a, b): (f64, f64)| if b == 0.0 { "-".into() } else { format!("{:.3}", a / b) };
-        println!(
-            "| Ratio | {} |",
-            Vec::from_iter(first.columns().into_iter().zip(second.columns()).map(ratio))
-                .join(" | ")
-        );
-    }
 }

@@ -10,50 +10,40 @@ use cloud_mocks::world::node_path;
 use serde_json::json;
 
 use crate::arena::Contender::{Go, Ours};
-use crate::arena::{Arena, Ground, many, patiently, realistic};
-use crate::figures::{Figures, Stopwatch, table};
+use crate::arena::{Arena, BenchCloud, Contender, go_peer, many, patiently, realistic};
+use crate::figures::{Figures, Stopwatch};
+use crate::results::Row;
 use crate::services;
 
-pub async fn scale_up() {
-    let run = async |contender| {
-        let arena = Arena::<MockAws>::new(contender).await;
-        let (world, (process, present, services)) = (&arena.world, arena.settled(50).await);
-        arena.slow_down();
-        tokio::time::sleep(Duration::from_secs(10)).await;
-        let stopwatch = Stopwatch::start(world.cloud.tap(), Some(&process));
-        let mut pace = tokio::time::interval(Duration::from_millis(20));
-        for _ in 0..100 {
-            pace.tick().await;
-            world.register_initialised(&world.cloud.launch()).await;
+pub async fn scale_up(contender: Contender) {
+    let arena = Arena::<MockAws>::new(contender).await;
+    let (world, (process, present, services)) = (&arena.world, arena.settled(50).await);
+    arena.slow_down();
+    tokio::time::sleep(Duration::from_secs(10)).await;
+    let stopwatch = Stopwatch::start(world.cloud.tap(), Some(&process));
+    let mut pace = tokio::time::interval(Duration::from_millis(20));
+    for _ in 0..100 {
+        pace.tick().await;
+        world.register_initialised(&world.cloud.launch()).await;
+    }
+    for service in &services {
+        let members = || world.cloud.balancer(&service.uid).unwrap().listeners[&80].members.len();
+        patiently(async || members() == present.len() + 100).await;
+    }
+    let figures = stopwatch.stop(&process);
+    let row = contender.row("AWS: 100 Nodes join within 2 s, behind 50 Services");
+    figures.record(row);
+    let mut writes = BTreeMap::<_, u32>::new();
+    for call in &figures.calls {
+        if call.operation.starts_with("Register") && call.status == 200 {
+            *writes.entry(&call.target).or_default() += 1;
         }
-        for service in &services {
-            let members =
-                || world.cloud.balancer(&service.uid).unwrap().listeners[&80].members.len();
-            patiently(async || members() == present.len() + 100).await;
-        }
-        stopwatch.stop(&process)
-    };
-    let (ours, go) = (run(Ours).await, run(Go).await);
-    table("100 Nodes join within 2 s, behind 50 Services", &[("Ours", &ours), ("Go", &go)]);
-    let most = |run: &Figures| {
-        let mut writes = BTreeMap::<_, usize>::new();
-        for call in run
-            .calls
-            .iter()
-            .filter(|call| call.operation.starts_with("Register") && call.status == 200)
-        {
-            *writes.entry(call.target.clone()).or_default() += 1;
-        }
-        writes.into_values().max().unwrap_or(0)
-    };
-    println!(
-        "\nThe most membership writes for one load balancer: ours {}, Go {}.",
-        most(&ours),
-        most(&go)
-    );
+    }
+    let most = writes.into_values().max().unwrap_or(0);
+    row.record("Most writes for one load balancer", most.into());
 }
 
-async fn register<C: Ground>(arena: &Arena<C>, count: usize) -> Vec<Machine> {
+async fn register<C: BenchCloud>(arena: &Arena<C>, count: usize) -> Vec<Machine> {
     let machines: Vec<_> = (0..count).map(|_| arena.world.cloud.launch_in_group()).collect();
     many(&machines, async |machine| {
         arena.world.register_as(machine, realistic(machine, false)).await
@@ -63,7 +53,7 @@ async fn register<C: Ground>(arena: &Arena<C>, count: usize) -> Vec<Machine> {
 }
 
 /// Starts the controller on `count` Nodes that wait to be initialised.
-async fn initialise_in<C: Ground>(arena: &Arena<C>, count: usize) -> Figures {
+async fn initialise_in<C: BenchCloud>(arena: &Arena<C>, count: usize) -> Figures {
     register(arena, count).await;
     arena.slow_down();
     let (stopwatch, process) = (Stopwatch::start(arena.world.cloud.tap(), None), arena.start());
@@ -71,9 +61,10 @@ async fn initialise_in<C: Ground>(arena: &Arena<C>, count: usize) -> Figures {
     stopwatch.stop(&process)
 }
 
-pub async fn initialise<C: Ground>() {
+pub async fn initialise<C: BenchCloud>() {
     let ours = initialise_in(&Arena::<C>::new(Ours).await, 1000).await;
-    table("1,000 new Nodes", &[("Ours", &ours)]);
+    let table = &format!("{}: 1,000 new Nodes", C::NAME);
+    ours.record(Ours.row(table));
 
     let arena = Arena::<C>::new(Ours).await;
     let (cluster, machines, started) =
@@ -88,58 +79,50 @@ pub async fn initialise<C: Ground>() {
         cluster.create("/api/v1/namespaces/default/events", &event).await;
     })
     .await;
-    println!(
-        "\nThe same writes to the API server, with no controller: {:.1} s.",
-        started.elapsed().as_secs_f64()
-    );
+    let row = Row { table, name: "The same writes to the API server, with no controller" };
+    row.record("Seconds", started.elapsed().as_secs_f64());
 }
 
-/// Go 1.25 has no pools of addresses and would write 5,000 interfaces, so it is stopped a minute
-/// after its caches have filled. Its peak would only be higher.
-pub async fn large_cluster() {
-    let mut arena = Arena::<MockAzure>::new(Ours).await;
+/// Each contender fills pools of addresses, and runs until all 50 Services have theirs.
+pub async fn large_cluster(contender: Contender) {
+    if contender == Go && go_peer().is_none() {
+        return println!("Go is left out of azure-large: 1.25 has no nodeIP pools. Set GO_PEER.");
+    }
+    let arena = Arena::<MockAzure>::new(contender).await;
     arena.add_nodes(5000).await;
     let plain = json!({"spec": {"type": "ClusterIP"}});
     many(0..9950, async |n| arena.world.create(&format!("plain-{n}"), plain.clone()).await).await;
     let services = arena.create_services("web", 50).await;
     arena.slow_down();
-    let tap = arena.world.cloud.tap().clone();
+    let cloud = &arena.world.cloud;
+    let mut config: serde_json::Value = serde_json::from_str(&cloud.config_for(contender)).unwrap();
+    config["loadBalancerBackendPoolConfigurationType"] = "nodeIP".into();
 
-    let config = arena
-        .world
-        .cloud
-        .config_with(json!({"loadBalancerBackendPoolConfigurationType": "nodeIP"}));
+    let stopwatch = Stopwatch::start(cloud.tap(), None);
     // As in Azure's chart, where the node manager initialises Nodes.
-    let (stopwatch, process) =
-        (Stopwatch::start(&tap, None), arena.start_with(&config, &["--controllers=*,-cloud-node"]));
+    let process = arena.start_with(&config.to_string(), &["--controllers=*,-cloud-node"]);
     arena.addressed(&services).await;
-    let ours = stopwatch.stop(&process);
-    drop(process);
-
-    arena.contender = Go;
-    arena.slow_down();
-    let (stopwatch, process) = (Stopwatch::start(&tap, None), arena.start());
-    arena.synced(&process, 0).await;
-    tokio::time::sleep(Duration::from_secs(60)).await;
-    table(
-        "5,000 Nodes and 10,000 Services, 50 of them load balancers",
-        &[("Ours", &ours), ("Go, unfinished", &stopwatch.stop(&process))],
-    );
+    let title = "Azure: 5,000 Nodes and 10,000 Services, 50 of them load balancers";
+    stopwatch.stop(&process).record(contender.row(title));
+    let balancer = cloud.balancer(&services[49].uid).unwrap();
+    assert_eq!(balancer.listeners[&80].members.len(), 5000);
 }
 
-async fn more_nodes<C: Ground>(title: &str) {
+async fn more_nodes<C: BenchCloud>() {
+    let table = &format!("{}: ten times the Nodes", C::NAME);
     let nodes = async |count| initialise_in(&Arena::<C>::new(Ours).await, count).await;
     let (few, lots) = (nodes(200).await, nodes(2000).await);
-    table(title, &[("2,000", &lots), ("200", &few)]);
-    println!("\nEach more Node: {:.1} KiB.", (lots.peak_mib - few.peak_mib) * 1024.0 / 1800.0);
+    few.record(Row { table, name: "200" });
+    let row = Row { table, name: "2,000" };
+    lots.record(row);
+    row.record("KiB for each more Node", (lots.peak_mib - few.peak_mib) * 1024.0 / 1800.0);
 }
 
 pub async fn growth() {
-    more_nodes::<MockAws>("Ten times the Nodes, on AWS").await;
-    more_nodes::<MockAzure>("Ten times the Nodes, in an Azure scale set").await;
-    let (few, lots) = (
-        services::create::<MockAzure>(Ours, 25).await,
-        services::create::<MockAzure>(Ours, 250).await,
-    );
-    table("Ten times the Services, on Azure", &[("250", &lots), ("25", &few)]);
+    more_nodes::<MockAws>().await;
+    more_nodes::<MockAzure>().await;
+    for count in [25, 250] {
+        let row = Row { table: "Azure: ten times the Services", name: &count.to_string() };
+        services::create::<MockAzure>(Ours, count).await.record(row);
+    }
 }

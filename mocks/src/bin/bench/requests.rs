@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 
 use crate::arena::Contender::{Go, Ours};
-use crate::arena::{Arena, Contender, Ground};
+use crate::arena::{Arena, BenchCloud, Contender};
 
 /// The values that were sent, by operation and field.
 type Fields = BTreeMap<(String, String), BTreeSet<String>>;
@@ -39,7 +39,7 @@ fn services(provider: &str, internal: (&str, &str)) -> Vec<(Value, Value)> {
 }
 
 /// Creates the Services one by one, edits them, changes the Nodes, and deletes them.
-async fn record<C: Ground>(contender: Contender, launch: fn(&C) -> Machine, to: &Shared) {
+async fn record<C: BenchCloud>(contender: Contender, launch: fn(&C) -> Machine, to: &Shared) {
     let arena = Arena::<C>::new(contender).await;
     let (world, heard) = (&arena.world, to.clone());
     let add_node = async || {
@@ -85,7 +85,7 @@ async fn record<C: Ground>(contender: Contender, launch: fn(&C) -> Machine, to: 
 }
 
 /// Once on lone machines, and once on those of a group.
-async fn record_all<C: Ground>(contender: Contender) -> Fields {
+async fn record_all<C: BenchCloud>(contender: Contender) -> Fields {
     let fields = Shared::default();
     for launch in [C::launch, C::launch_in_group] {
         record(contender, launch, &fields).await;
@@ -154,7 +154,7 @@ fn masked(value: &str) -> String {
     words.map(mask).collect()
 }
 
-pub async fn compare<C: Ground>() {
+pub async fn compare<C: BenchCloud>() {
     let (ours, go) = (record_all::<C>(Ours).await, record_all::<C>(Go).await);
     let keys: BTreeSet<_> = ours.keys().chain(go.keys()).collect();
     let same = keys.iter().filter(|&&key| ours.get(key) == go.get(key)).count();

@@ -7,14 +7,17 @@ use cloud_mocks::cloud::{Machine, MockCloud};
 use cloud_mocks::harsh::Harshness;
 use cloud_mocks::world::{Exposed, node_path};
 use serde_json::json;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
-use crate::arena::Contender::{Go, Ours};
-use crate::arena::{Arena, Contender, Ground, many, patiently};
-use crate::figures::{Figures, Stopwatch, table};
+use crate::arena::Contender::Ours;
+use crate::arena::{Arena, BenchCloud, Contender, patiently};
+use crate::figures::{Figures, Stopwatch};
+
+/// A burst that has not ended by then is recorded as far as it has got.
+const BURST_LIMIT: Duration = Duration::from_secs(20 * 60);
 
 /// Creates `count` Services at once, and waits for all their addresses.
-pub async fn create<C: Ground>(contender: Contender, count: usize) -> Figures {
+pub async fn create<C: BenchCloud>(contender: Contender, count: usize) -> Figures {
     let arena = Arena::<C>::new(contender).await;
     let (process, ..) = arena.settled(0).await;
     arena.slow_down();
@@ -24,7 +27,7 @@ pub async fn create<C: Ground>(contender: Contender, count: usize) -> Figures {
 }
 
 /// The seconds until all the Services have followed a Node that joins, and then leaves.
-async fn join_and_leave<C: Ground>(
+async fn join_and_leave<C: BenchCloud>(
     arena: &Arena<C>,
     services: &[Exposed],
     machine: &Machine,
@@ -46,114 +49,101 @@ async fn join_and_leave<C: Ground>(
     // Go 1.25 would leave the interface of a deleted Node in an Azure pool.
     let labels = json!({"node.kubernetes.io/exclude-from-external-load-balancers": "true"});
     world.cluster.patch(&node_path(machine), &json!({"metadata": {"labels": labels}})).await;
-    let seconds = [joined, followed(false).await];
-    eprintln!("followed in {seconds:.2?}");
-    seconds
+    [joined, followed(false).await]
 }
 
-pub async fn burst<C: Ground>() {
-    let run = async |contender| {
-        let arena = Arena::<C>::new(contender).await;
-        let (process, _, existing) = arena.settled(10).await;
-        // A machine boots for a while before it is a Node.
-        let machine = arena.world.cloud.launch();
-        arena.slow_down();
-        // The fake's buckets start full. Until ours have refilled after the existing Services.
-        sleep(Duration::from_secs(30)).await;
-        let stopwatch = Stopwatch::start(arena.world.cloud.tap(), Some(&process));
-        let new = arena.create_services("new", 100).await;
-        let burst = async {
-            arena.addressed(&new).await;
-            stopwatch.stop(&process)
-        };
-        tokio::join!(burst, join_and_leave(&arena, &existing, &machine))
+pub async fn burst<C: BenchCloud>(contender: Contender) {
+    let title = format!("{}: 100 new Services at once, while a Node joins and leaves", C::NAME);
+    let row = contender.row(&title);
+    let arena = Arena::<C>::new(contender).await;
+    let (process, _, existing) = arena.settled(10).await;
+    // A machine boots for a while before it is a Node.
+    let machine = arena.world.cloud.launch();
+    arena.slow_down();
+    // The fake's buckets start full. Wait until ours have refilled after the existing Services.
+    sleep(Duration::from_secs(30)).await;
+    let stopwatch = Stopwatch::start(arena.world.cloud.tap(), Some(&process));
+    let new = arena.create_services("new", 100).await;
+    let burst = async {
+        let _ = timeout(BURST_LIMIT, arena.addressed(&new)).await;
+        let figures = stopwatch.stop(&process);
+        figures.record(row);
+        let services = arena.world.cluster.list("/api/v1/services").await;
+        let served =
+            services.iter().filter(|it| it["status"]["loadBalancer"]["ingress"].is_array());
+        row.record("Services with an address", (served.count() - existing.len()) as f64);
+        let shared = ["PUT loadBalancers", "PUT networkSecurityGroups"];
+        let writes = figures.count(|call| shared.contains(&&*call.operation));
+        if writes > 0.0 {
+            row.record("Writes of the load balancer and the NSG", writes);
+        }
     };
-    let ((ours, we_follow), (go, go_follows)) = (run(Ours).await, run(Go).await);
-    table(
-        "100 new Services at once, while a Node joins and leaves",
-        &[("Ours", &ours), ("Go", &go)],
-    );
-    println!("\nThe least possible: {}.", C::least_for(100));
-    println!(
-        "Seconds until 10 existing load balancers have followed the Node in and out: ours \
-         {we_follow:.1?}, Go {go_follows:.1?}."
-    );
-    let shared = |run: &Figures| {
-        run.count(|call| {
-            ["PUT loadBalancers", "PUT networkSecurityGroups"].contains(&&*call.operation)
-        })
-    };
-    if shared(&ours) > 0.0 {
-        println!(
-            "Writes of the load balancer and the NSG: ours {}, Go {}.",
-            shared(&ours),
-            shared(&go)
-        );
+    let node = timeout(BURST_LIMIT, join_and_leave(&arena, &existing, &machine));
+    match tokio::join!(burst, node).1 {
+        Ok([joined, left]) => {
+            row.record("Seconds to join 10 load balancers", joined);
+            row.record("Seconds to leave them", left);
+        }
+        Err(_) => eprintln!("the load balancers did not follow the Node within {BURST_LIMIT:?}"),
     }
 }
 
-pub async fn edit() {
-    let run = async |contender| {
-        let arena = Arena::<MockAzure>::new(contender).await;
-        let (world, (process, _, services)) = (&arena.world, arena.settled(10).await);
-        let (key, value) = world.cloud.internal_annotation();
-        let inner = world.expose("inner", json!({"metadata": {"annotations": {key: value}}})).await;
-        arena.slow_down();
-        let web = &services[0];
-        let ensured = async || {
-            let path = format!("/api/v1/events?fieldSelector=involvedObject.name={}", web.name);
-            let events = world.cluster.list(&path).await.into_iter();
-            let events = events.filter(|event| event["reason"] == "EnsuredLoadBalancer");
-            events.filter_map(|event| event["count"].as_u64()).sum::<u64>()
-        };
-        let restrict = async |range: &str| {
-            sleep(Duration::from_secs(5)).await;
-            let before = ensured().await;
-            let stopwatch = Stopwatch::start(world.cloud.tap(), Some(&process));
-            world.edit(web, json!({"spec": {"loadBalancerSourceRanges": [range]}})).await;
-            patiently(async || ensured().await > before).await;
-            let figures = stopwatch.stop(&process);
-            let sources = world.cloud.balancer(&web.uid).unwrap().listeners[&80].sources.clone();
-            assert_eq!(sources, [range.to_owned()].into());
-            figures
-        };
-        let alone = restrict("203.0.113.0/24").await;
-        world.cloud.hold("loadBalancers/prod-internal", Duration::from_secs(65));
-        // Go has one worker, which this edit would occupy.
-        if contender == Ours {
-            world.edit(&inner, json!({"spec": {"sessionAffinity": "ClientIP"}})).await;
-        }
-        (alone, restrict("192.0.2.0/24").await)
+pub async fn edit(contender: Contender) {
+    let arena = Arena::<MockAzure>::new(contender).await;
+    let (world, (process, _, services)) = (&arena.world, arena.settled(10).await);
+    let (key, value) = world.cloud.internal_annotation();
+    let inner = world.expose("inner", json!({"metadata": {"annotations": {key: value}}})).await;
+    arena.slow_down();
+    let web = &services[0];
+    let ensured = async || {
+        let path = format!("/api/v1/events?fieldSelector=involvedObject.name={}", web.name);
+        let events = world.cluster.list(&path).await.into_iter();
+        let events = events.filter(|event| event["reason"] == "EnsuredLoadBalancer");
+        events.filter_map(|event| event["count"].as_u64()).sum::<u64>()
     };
-    let (ours, go) = (run(Ours).await, run(Go).await);
-    table("An edit of one Service's source ranges", &[("Ours", &ours.0), ("Go", &go.0)]);
-    table("The same while the other load balancer is busy", &[("Ours", &ours.1), ("Go", &go.1)]);
+    let restrict = async |range: &str| {
+        sleep(Duration::from_secs(5)).await;
+        let before = ensured().await;
+        let stopwatch = Stopwatch::start(world.cloud.tap(), Some(&process));
+        world.edit(web, json!({"spec": {"loadBalancerSourceRanges": [range]}})).await;
+        patiently(async || ensured().await > before).await;
+        let figures = stopwatch.stop(&process);
+        let sources = world.cloud.balancer(&web.uid).unwrap().listeners[&80].sources.clone();
+        assert_eq!(sources, [range.to_owned()].into());
+        figures
+    };
+    let title = "Azure: an edit of one Service's source ranges";
+    restrict("203.0.113.0/24").await.record(contender.row(title));
+    world.cloud.hold("loadBalancers/prod-internal", Duration::from_secs(65));
+    // Go has one worker, which this edit would occupy.
+    if contender == Ours {
+        world.edit(&inner, json!({"spec": {"sessionAffinity": "ClientIP"}})).await;
+    }
+    let title = "Azure: the same edit while the other load balancer is busy";
+    restrict("192.0.2.0/24").await.record(contender.row(title));
 }
 
-pub async fn restart<C: Ground>() {
-    let run = async |contender| {
-        let arena = Arena::<C>::new(contender).await;
-        drop(arena.settled(100).await);
-        arena.slow_down();
-        sleep(Harshness::REAL_TIME.read_lag).await;
-        let tap = arena.world.cloud.tap();
-        let (stopwatch, process) = (Stopwatch::start(tap, None), arena.start());
-        arena.synced(&process, 100).await;
-        let restarted = stopwatch.stop(&process);
+pub async fn restart<C: BenchCloud>(contender: Contender) {
+    let arena = Arena::<C>::new(contender).await;
+    drop(arena.settled(100).await);
+    arena.slow_down();
+    sleep(Harshness::REAL_TIME.read_lag).await;
+    let tap = arena.world.cloud.tap();
+    let (stopwatch, process) = (Stopwatch::start(tap, None), arena.start());
+    arena.synced(&process, 100).await;
+    let title = format!("{}: a restart on 100 Services", C::NAME);
+    stopwatch.stop(&process).record(contender.row(&title));
 
-        // Until the rate limits have recovered.
-        sleep(Duration::from_secs(10)).await;
-        let stopwatch = Stopwatch::start(tap, Some(&process));
-        arena.addressed(&[arena.world.create("new", json!({})).await]).await;
-        (restarted, stopwatch.stop(&process))
-    };
-    let (ours, go) = (run(Ours).await, run(Go).await);
-    table("A restart on 100 settled Services", &[("Ours", &ours.0), ("Go", &go.0)]);
-    table("One new Service beside them", &[("Ours", &ours.1), ("Go", &go.1)]);
+    // Until the rate limits have recovered.
+    sleep(Duration::from_secs(10)).await;
+    let stopwatch = Stopwatch::start(tap, Some(&process));
+    arena.addressed(&[arena.world.create("new", json!({})).await]).await;
+    let title = format!("{}: one new Service beside them", C::NAME);
+    stopwatch.stop(&process).record(contender.row(&title));
 }
 
 /// With the default read lag, so it takes six minutes.
-pub async fn confirming<C: Ground>() {
+pub async fn confirming<C: BenchCloud>() {
     let arena = Arena::<C>::new(Ours).await;
     drop(arena.settled(100).await);
     arena.slow_down();
@@ -163,35 +153,6 @@ pub async fn confirming<C: Ground>() {
     arena.synced(&process, 100).await;
     let stopwatch = Stopwatch::start(arena.world.cloud.tap(), Some(&process));
     sleep(Duration::from_secs(350)).await;
-    table(
-        "The confirming passes after a restart on 100 Services",
-        &[("Ours", &stopwatch.stop(&process))],
-    );
-}
-
-pub async fn small_cluster<C: Ground>() {
-    let run = async |contender| {
-        let arena = Arena::<C>::new(contender).await;
-        let (process, machines, _) = arena.settled(20).await;
-        arena.slow_down();
-        let stopwatch = Stopwatch::start(arena.world.cloud.tap(), Some(&process));
-        for second in 0..20 {
-            let beat = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": format!("2026-01-01T00:00:{second:02}Z")});
-            let (cluster, patch) =
-                (&arena.world.cluster, json!({"status": {"conditions": [beat]}}));
-            many(&machines, async |machine| {
-                cluster.patch(&format!("/api/v1/nodes/{}/status", machine.node_name), &patch).await
-            })
-            .await;
-            sleep(Duration::from_secs(1)).await;
-        }
-        stopwatch.stop(&process)
-    };
-    let (ours, go) = (run(Ours).await, run(Go).await);
-    table(
-        "20 Nodes and 20 Services, idle but for a heartbeat from each Node each second",
-        &[("Ours", &ours), ("Go", &go)],
-    );
-    let operations = Vec::from_iter(ours.calls.iter().map(|call| call.operation.as_str()));
-    println!("\nOur calls: {operations:?}.");
+    let title = format!("{}: the confirming passes after a restart on 100 Services", C::NAME);
+    stopwatch.stop(&process).record(Ours.row(&title));
 }

@@ -6,11 +6,11 @@ use serde_json::{Value, json};
 
 use crate::arena::Contender::Ours;
 use crate::arena::{Arena, many, realistic};
-use crate::figures::{Figures, Stopwatch, table};
+use crate::figures::{Figures, Stopwatch};
+use crate::results::Row;
 
 const SERVICES_EACH: usize = 75;
 const NODES: usize = 20;
-const TARGET: f64 = 1.5;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Case {
@@ -65,14 +65,12 @@ async fn fill(balancers: usize, case: Case) -> Figures {
 }
 
 pub async fn compare() {
-    for (case, title) in [
-        (Case::Internal, "Internal Services"),
-        (Case::Public, "Public Services, of which ARM lets 200 and then 10 a second have an IP"),
-        (Case::PublicUnthrottled, "Public Services without ARM's rate limits"),
+    for (case, table) in [
+        (Case::Internal, "Azure: internal Services"),
+        (Case::Public, "Azure: public Services"),
+        (Case::PublicUnthrottled, "Azure: public Services without ARM's rate limits"),
     ] {
-        let (four, one) = (fill(4, case).await, fill(1, case).await);
-        table(title, &[("300 on 4 load balancers", &four), ("75 on 1", &one)]);
-        let verdict = if four.seconds <= TARGET * one.seconds { "met" } else { "missed" };
-        println!("\nThe target of {TARGET} times the seconds is {verdict}.");
+        fill(4, case).await.record(Row { table, name: "300 on 4 load balancers" });
+        fill(1, case).await.record(Row { table, name: "75 on 1" });
     }
 }

@@ -23,8 +23,8 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use crate::arena::Contender::{Go, Ours};
-use crate::arena::{Arena, Contender, Ground, many, our_binary};
-use crate::figures::{Figures, Stopwatch, mib, table};
+use crate::arena::{Arena, BenchCloud, Contender, many, our_binary};
+use crate::figures::{Figures, Stopwatch, mib};
 
 const DISK: &str = "azurediskplugin";
 const FILE: &str = "azurefileplugin";
@@ -81,19 +81,16 @@ fn share(name: &str, machine: &Machine) -> CreateVolumeRequest {
     CreateVolumeRequest { volume_capabilities, ..claim(name, machine) }
 }
 
-async fn compare(title: &str, run: impl AsyncFn(Contender) -> Figures) {
-    let mut runs = vec![("Ours", run(Ours).await)];
-    if go_drivers().is_some() {
-        runs.push(("Go", run(Go).await));
-    }
-    table(title, &runs.iter().map(|(name, figures)| (*name, figures)).collect::<Vec<_>>());
-    for (name, figures) in runs {
-        println!("\n{name}: {} throttled calls.", figures.count(|call| call.status == 429));
+async fn measure(contender: Contender, title: &str, run: impl AsyncFn() -> Figures) {
+    if contender == Ours || go_drivers().is_some() {
+        let (figures, row) = (run().await, contender.row(title));
+        figures.record(row);
+        row.record("Throttled", figures.count(|call| call.status == 429));
     }
 }
 
-pub async fn attach_to_one_machine() {
-    compare("24 disks to one Azure machine at once", async |contender| {
+pub async fn attach_to_one_machine(contender: Contender) {
+    measure(contender, "Azure: 24 disks to one VM at once", async || {
         let arena = Arena::<MockAzure>::new(contender).await;
         let machine = arena.world.cloud.launch_large();
         arena.world.register_initialised(&machine).await;
@@ -110,8 +107,8 @@ pub async fn attach_to_one_machine() {
     .await;
 }
 
-pub async fn claim_shares() {
-    compare("100 claims of file shares, 32 at a time", async |contender| {
+pub async fn claim_shares(contender: Contender) {
+    measure(contender, "Azure: 100 claims of file shares, 32 at a time", async || {
         let arena = Arena::<MockAzure>::new(contender).await;
         let (machine, driver) = (arena.world.cloud.launch(), start(&arena, contender, FILE).await);
         arena.slow_down();
@@ -175,12 +172,11 @@ pub async fn create_and_attach_on_aws() {
         retried(async || driver.attach(volume, cloud.node_id(machine)).await).await
     });
     tokio::join!(join_all(attach), disks(&driver, "new", 300, &machines[0]));
-    table("300 EBS creates beside 300 attaches", &[("Ours", &stopwatch.stop(&driver.process))]);
-    println!("\nThe least possible: 50 s, for 50 attaches at once and then 5 a second.");
+    stopwatch.stop(&driver.process).record(Ours.row("AWS: 300 EBS creates beside 300 attaches"));
 }
 
 /// Needs root, for loop devices.
-pub async fn node_plugin<C: Ground + MockStorage>() {
+pub async fn node_plugin<C: BenchCloud + MockStorage>() {
     let cloud = Arc::new(C::open().await);
     let (devices, machine) = (Devices::follow(&cloud), cloud.launch_large());
     let quiet = |command: &mut Command| _ = command.arg("--v=0");
@@ -202,7 +198,9 @@ pub async fn node_plugin<C: Ground + MockStorage>() {
     sleep(Duration::from_secs(12)).await;
     let stopwatch = Stopwatch::start(cloud.tap(), Some(&node.process));
     sleep(Harshness::REAL_TIME.read_lag * 5).await;
-    table("The node plugin, idle with 20 volumes", &[("Ours", &stopwatch.stop(&node.process))]);
-    let [resident, own] = ["VmRSS:", "RssAnon:"].map(|label| mib(&node.process, label));
-    println!("\nResident now: {resident:.1} MiB, of which {own:.1} are not mapped files.");
+    let title = format!("{}: the node plugin, idle with 20 volumes", C::NAME);
+    let row = Ours.row(&title);
+    stopwatch.stop(&node.process).record(row);
+    row.record("Resident MiB", mib(&node.process, "VmRSS:"));
+    row.record("MiB that are not mapped files", mib(&node.process, "RssAnon:"));
 }

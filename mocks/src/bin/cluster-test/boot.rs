@@ -1,4 +1,4 @@
-//! A Node from the inside: its mounts, and an init that keeps its daemons running.
+//! Runs inside a Node: sets up its mounts, and is the init process that keeps its daemons running.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -15,7 +15,7 @@ use crate::cgroups;
 use crate::shell::{command, daemon, exec, write};
 use crate::vpc::{GATEWAY, POD_RANGE};
 
-/// What the kubelet sets for the whole machine, unless it finds these values.
+/// The host-wide sysctls that the kubelet sets, unless they already have these values.
 pub const KUBELET_SYSCTLS: [(&str, &str); 6] = [
     ("vm/overcommit_memory", "1"),
     ("vm/panic_on_oom", "0"),
@@ -57,7 +57,7 @@ pub fn init(folder: &Path) {
     kubelet.arg("--cloud-provider=external");
     let mut proxy = Command::new(programs.join("kube-proxy"));
     proxy.args(["--kubeconfig=kube-proxy.kubeconfig", "--v=2", "--oom-score-adj=0"]);
-    // Any other value resizes the machine's conntrack table.
+    // Any other value resizes the host's conntrack table.
     proxy.arg("--conntrack-max-per-core=0").arg(format!("--cluster-cidr={POD_RANGE}"));
     let containerd = command("containerd --config=containerd.toml");
     supervise([("containerd", containerd), ("kubelet", kubelet), ("kube-proxy", proxy)]);
@@ -99,7 +99,8 @@ fn connect(ip: &str) {
     exec(&format!("iptables -t nat -A POSTROUTING -s {POD_RANGE} ! -d {POD_RANGE} -j MASQUERADE"));
 }
 
-/// Reaps orphans, and restarts a daemon that ends: kube-proxy does when its Node gets an address.
+/// Reaps orphans, and restarts a daemon that exits, as kube-proxy does when its Node gets an
+/// address.
 fn supervise(mut daemons: [(&str, Command); 3]) {
     let mut start = |index: usize| {
         let (name, command) = &mut daemons[index];

@@ -101,7 +101,7 @@ fn remove(cgroup: &Path) -> io::Result<()> {
     fs::remove_dir(cgroup)
 }
 
-/// Waits for the processes that the end of a VPC has killed to leave.
+/// Removes the test's cgroup, once the processes that were killed with the VPC have exited.
 pub fn remove_root() {
     let started = Instant::now();
     for root in roots().iter().filter(|root| root.exists()) {

@@ -52,7 +52,7 @@ pub async fn get(from: Ipv4Addr, to: SocketAddrV4, path: &str) -> Result<String,
     }
 }
 
-/// What a Pod says to `/hello`.
+/// A Pod's response to `/hello`.
 #[derive(Debug)]
 pub struct Hello {
     /// The Node of the Pod.

@@ -1,4 +1,4 @@
-//! Makes the VPC's kernel do what the fake cloud's load balancers, firewalls and routes say.
+//! Implements the fake cloud's load balancers, firewalls and routes in the VPC's kernel networking.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -33,7 +33,7 @@ struct Shared {
 pub struct DataPlane(Arc<Mutex<Shared>>);
 
 impl DataPlane {
-    /// Follows the cloud for as long as the VPC lasts.
+    /// Keeps the data plane in sync with the fake cloud for as long as the VPC lasts.
     pub fn start(
         cloud: Arc<dyn MockNetwork>,
         machines: Arc<Mutex<Vec<Machine>>>,
@@ -83,7 +83,7 @@ struct Follower {
     machines: Arc<Mutex<Vec<Machine>>>,
     shared: DataPlane,
     log: File,
-    /// By a frontend's address and port, and a backend.
+    /// Keyed by frontend address, frontend port and backend IP.
     probers: BTreeMap<(String, u16, Ipv4Addr), Prober>,
     /// The machines that have a routing table.
     routed: BTreeSet<Ipv4Addr>,
@@ -124,7 +124,8 @@ impl Follower {
             self.rules = rules;
             self.log_state(&served);
         }
-        // Only now, so that the cloud's API never calls a backend healthy before it is in use.
+        // Publish health last, so that the cloud's API never reports a backend healthy before it is
+        // in use.
         for ((ip, port), verdict) in verdicts {
             self.cloud.set_probe(&ip.to_string(), port, verdict);
         }
@@ -138,7 +139,7 @@ impl Follower {
         self.shared.0.lock().receivers = served.iter().map(receivers).collect();
     }
 
-    /// Keeps a prober for each backend, and gives the verdicts by machine and probe port.
+    /// Keeps a prober running for each backend, and returns the results by machine and probe port.
     fn probe(&mut self, frontends: &[Frontend]) -> BTreeMap<(Ipv4Addr, u16), Probe> {
         let mut old = std::mem::take(&mut self.probers);
         let mut verdicts = BTreeMap::new();
@@ -148,7 +149,8 @@ impl Follower {
                 let prober =
                     old.remove(&key).unwrap_or_else(|| Prober::start(health_check, backend));
                 prober.update(health_check, backend);
-                // The fake has one verdict for all frontends that probe a port: the worst.
+                // The fake stores one result for all frontends that probe a port, so keep the
+                // worst.
                 let verdict = verdicts.entry((backend.ip, health_check.port)).or_default();
                 if *verdict == Probe::Passes {
                     *verdict = prober.verdict();

@@ -17,7 +17,7 @@ use crate::vpc::GATEWAY;
 const API_PORT: u16 = 8443;
 const METADATA_PORT: u16 = 8080;
 
-/// The cloud's API. The cluster's authority signs its certificate, since every Pod has that.
+/// The URL of the cloud's API. The cluster's CA signs its certificate, since every Pod has that CA.
 pub fn api_url() -> String {
     format!("https://{GATEWAY}:{API_PORT}")
 }
@@ -33,7 +33,7 @@ pub fn env() -> [(&'static str, String); 4] {
     ]
 }
 
-/// Relays both to the fake's loopback port, for as long as the VPC lasts.
+/// Relays the API and the metadata service to the fake's loopback port, while the VPC lasts.
 pub async fn serve(
     cloud: Arc<dyn MockNetwork>,
     cluster: &TestCluster,
@@ -69,7 +69,8 @@ async fn serve_api(listener: TcpListener, fake: SocketAddr, (certificate, key): 
     }
 }
 
-/// The fake describes one machine at a time, so requests take turns, each as its sender's.
+/// The fake describes one machine at a time, so requests are serialised, and each is answered for
+/// the machine that sent it.
 async fn serve_metadata(
     listener: TcpListener,
     fake: SocketAddr,

@@ -1,4 +1,4 @@
-//! The part that runs on the machine itself: it prepares, starts each VPC, and cleans up after it.
+//! The part that runs on the host: it prepares, starts each VPC, and cleans up after it.
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
@@ -44,7 +44,7 @@ async fn run_all(plan: &Plan) -> Result<(), String> {
     fs::create_dir_all(home()).unwrap();
     let lock = File::create(home().join("lock")).unwrap();
     lock.try_lock().map_err(|_| "another cluster-test is running")?;
-    // A run that was killed outright could not do this itself.
+    // A previous run that was killed could not clean up after itself.
     clean_up();
     image::prepare(&plan.product);
     let sysctls = machine_sysctls();
@@ -71,7 +71,7 @@ fn machine_sysctls() -> Vec<String> {
     KUBELET_SYSCTLS.iter().flat_map(read).collect()
 }
 
-/// Whether the cluster's checks passed. An error means that the test is not to go on.
+/// Whether the cluster's checks passed. An error aborts the whole test.
 async fn run_vpc(plan: &Plan, cluster: Cluster, signals: &mut [Signal]) -> Result<bool, String> {
     let folder = home().join(RUN);
     let logs = home().join("logs").join(cluster.name());
@@ -90,6 +90,7 @@ async fn run_vpc(plan: &Plan, cluster: Cluster, signals: &mut [Signal]) -> Resul
     vpc.env_clear().envs(kept.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
     vpc.env("TMPDIR", folder.join("tmp")).stdin(Stdio::piped()).process_group(0);
     let mut vpc = tokio::process::Command::from(vpc).spawn().unwrap();
+    fs::write(folder.join("vpc.pid"), vpc.id().unwrap().to_string()).unwrap();
     // The VPC ends when this pipe closes, and so also if this process is killed.
     let lifeline = vpc.stdin.take();
     tokio::select! {

@@ -87,7 +87,8 @@ fn prepare_base() {
     fs::remove_file(archive).unwrap();
 }
 
-/// The build context `build`, with the binary that is under test, takes that stage's place.
+/// The Containerfile without its Rust stage. The build context `build` replaces that stage, and
+/// holds the binary under test.
 fn without_rust_stage() -> &'static str {
     &CONTAINERFILE[CONTAINERFILE.find("FROM debian:").expect("a stage on Debian")..]
 }
@@ -101,7 +102,8 @@ fn test_layers() -> String {
     )
 }
 
-/// Fills the store. Runs as the init of namespaces of its own, whose end stops containerd.
+/// Fills the containerd store. Runs as the init of its own namespaces, so its exit stops
+/// containerd.
 pub fn import(folder: &Path) {
     std::env::set_current_dir(folder).unwrap();
     run(&mut command("mount -t tmpfs tmpfs /run"));

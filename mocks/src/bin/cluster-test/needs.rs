@@ -1,4 +1,4 @@
-//! What the test needs of the machine.
+//! What the test requires of the host.
 
 use std::path::{Path, PathBuf};
 

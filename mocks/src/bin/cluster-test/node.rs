@@ -1,4 +1,4 @@
-//! A Node from the outside: its disk, its link to the VPC, and its power switch.
+//! Manages a Node from the outside: its disk, its link to the VPC, and powering it on and off.
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
@@ -17,7 +17,7 @@ use crate::shell::{command, daemon, exec, require, wait, write};
 use crate::vpc::{BRIDGE, GATEWAY};
 use crate::{image, needs};
 
-/// Where a Node, and so the CSI node plugin, finds what its kernel would show of attached disks.
+/// Where a Node, and so the CSI node plugin, finds the device files of its attached disks.
 pub const DEVICE_ROOT: &str = "/dev/machine";
 
 pub struct Node {
@@ -77,7 +77,7 @@ impl Node {
         }
     }
 
-    /// Ends all its processes at once. No peer is told.
+    /// Kills all its processes at once, without notifying any peer.
     pub fn power_off(self) {
         exec(&format!("ip link delete node{}", self.pid));
         kill_process(Pid::from_raw(self.pid.cast_signed()).unwrap(), Signal::KILL).unwrap();
@@ -97,7 +97,7 @@ fn make_disk(folder: &Path, logs: &Path) {
     image::clone_store(&folder.join("var/lib/containerd"));
 }
 
-/// A `/dev` without the machine's disks, which privileged Pods would otherwise see.
+/// A `/dev` without the host's disks, which privileged Pods would otherwise see.
 fn make_dev(dev: &Path, disks: &Path) {
     fs::create_dir(dev).unwrap();
     run(command("mount -t tmpfs -o mode=755 tmpfs").arg(dev));
@@ -145,9 +145,11 @@ fn configure(folder: &Path, cluster: &TestCluster, machine: &Machine) {
         "cgroupDriver": "cgroupfs", "failCgroupV1": false, "failSwapOn": false,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
         "nodeStatusUpdateFrequency": "2s",
+        // For `kubectl logs`. Only the cluster's own network reaches the kubelet.
+        "authentication": {"anonymous": {"enabled": true}}, "authorization": {"mode": "AlwaysAllow"},
         // Neither needs CAP_SYS_RESOURCE with these values.
         "oomScoreAdj": 0, "maxOpenFiles": getrlimit(Resource::Nofile).maximum,
-        // The disk is the machine's, however full that is.
+        // Nodes use the host's disk, so Pods must not be evicted however full it is.
         "evictionHard": {"memory.available": "1Mi", "nodefs.available": "1Mi", "imagefs.available": "1Mi"},
         "imageGCHighThresholdPercent": 100, "localStorageCapacityIsolation": false,
     });

@@ -1,5 +1,5 @@
-//! Breaks Services that serve, one cause at a time. Each time requests must fail, a condition must
-//! be False, and `doctor service` must stop at the step of that cause.
+//! Breaks working Services, one cause at a time. Each time requests must fail, a condition must be
+//! False, and `doctor service` must stop at the step of that cause.
 
 use std::net::SocketAddrV4;
 use std::process::Command;
@@ -127,7 +127,7 @@ impl Outage {
         match (self, &rig.fake) {
             (Self::BalancerDeleted, Fake::Aws(aws)) => aws.delete_balancers(),
             (Self::BalancerDeleted, Fake::Azure(azure)) => {
-                // ARM takes no load balancer without a frontend.
+                // ARM rejects a load balancer without a frontend.
                 let address = json!({"id": azure.public_ip("spare", json!({}))["id"]});
                 let spare = json!({"name": "spare", "properties": {"publicIPAddress": address}});
                 azure.edit(&format!("loadBalancers/{CLUSTER}"), |balancer| {
@@ -165,7 +165,7 @@ impl Outage {
         }
     }
 
-    /// Undoes what would outlast the Services.
+    /// Undoes the parts of the outage that deleting the Services would not.
     fn lift(self, rig: &Rig) {
         match self {
             Self::NodePortsBlocked => edit_node_firewalls(rig, "--delete"),
@@ -181,7 +181,7 @@ fn edit_node_firewalls(rig: &Rig, action: &str) {
     }
 }
 
-/// Before the outage, requests, conditions and `doctor` all say that the Service serves.
+/// Checks that, before the outage, requests, conditions and `doctor` all show a working Service.
 async fn check_sound(rig: &Rig, service: &Service) {
     let name = &service.exposed.name;
     for kind in [READY, HEALTHY] {
@@ -200,7 +200,7 @@ async fn requests_fail(name: &str, address: SocketAddrV4) {
     .await;
 }
 
-/// Gives the condition's reason.
+/// Waits until the condition has `status`, and returns its reason.
 async fn condition_turns(rig: &Rig, service: &Service, kind: &str, status: &str) -> String {
     wait(&format!("{kind} of {} is {status}", service.exposed.name), async || {
         let object = rig.get(&service.exposed.path()).await?;

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-pub const USAGE: &str = "usage: cluster-test [--short] [--product=FILE] [CLUSTER...] [CHECK...]
+pub const USAGE: &str =
+    "usage: cluster-test [--short] [--keep] [--product=FILE] [CLUSTER...] [CHECK...]
 clusters: aws azure azure-node-ip
-checks:   routes balancers affinity volume rollout drain plain-drain outages";
+checks:   upgrade routes balancers affinity volume rollout drain plain-drain outages";
 
 /// A cloud, with the config that matters to its load balancers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +19,7 @@ pub enum Cluster {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
+    Upgrade,
     Routes,
     Balancers,
     Affinity,
@@ -31,7 +33,8 @@ pub enum Check {
 const CLUSTERS: [(&str, Cluster); 3] =
     [("aws", Cluster::Aws), ("azure", Cluster::Azure), ("azure-node-ip", Cluster::AzureNodeIp)];
 
-const CHECKS: [(&str, Check); 8] = [
+const CHECKS: [(&str, Check); 9] = [
+    ("upgrade", Check::Upgrade),
     ("routes", Check::Routes),
     ("balancers", Check::Balancers),
     ("affinity", Check::Affinity),
@@ -51,6 +54,8 @@ impl Cluster {
 pub struct Plan {
     /// One Node is replaced instead of each, and the slow checks run only if they are named.
     pub short: bool,
+    /// The first cluster starts without our chart, and runs until Ctrl-C. Nothing is checked.
+    pub keep: bool,
     pub product: PathBuf,
     clusters: Vec<Cluster>,
     checks: Vec<Check>,
@@ -59,10 +64,13 @@ pub struct Plan {
 impl Plan {
     pub fn parse(args: &[&str]) -> Result<Self, String> {
         let product = std::env::current_exe().unwrap().with_file_name("cloud-controller");
-        let mut plan = Self { short: false, product, clusters: Vec::new(), checks: Vec::new() };
+        let mut plan =
+            Self { short: false, keep: false, product, clusters: Vec::new(), checks: Vec::new() };
         for &arg in args {
             if arg == "--short" {
                 plan.short = true;
+            } else if arg == "--keep" {
+                plan.keep = true;
             } else if let Some(path) = arg.strip_prefix("--product=") {
                 plan.product = path.into();
             } else if let Some((_, cluster)) = CLUSTERS.iter().find(|(name, _)| *name == arg) {
@@ -96,7 +104,7 @@ impl Plan {
         };
         let applies = |check: &Check| match cluster {
             Cluster::Aws => *check != Check::Affinity,
-            Cluster::Azure => *check != Check::Rollout,
+            Cluster::Azure => !matches!(check, Check::Upgrade | Check::Rollout),
             Cluster::AzureNodeIp => matches!(check, Check::Drain | Check::PlainDrain),
         };
         CHECKS.into_iter().map(|(_, check)| check).filter(wanted).filter(applies).collect()
@@ -106,6 +114,6 @@ impl Plan {
     pub fn args_for(&self, cluster: Cluster) -> Vec<&'static str> {
         let checks = CHECKS.iter().filter(|(_, check)| self.checks(cluster).contains(check));
         let names = checks.map(|(name, _)| *name).chain([cluster.name()]);
-        names.chain(self.short.then_some("--short")).collect()
+        names.chain(self.short.then_some("--short")).chain(self.keep.then_some("--keep")).collect()
     }
 }

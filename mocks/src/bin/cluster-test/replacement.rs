@@ -18,20 +18,20 @@ use crate::workload::{self, Kind, Service};
 const REQUEST_INTERVAL: Duration = Duration::from_millis(20);
 const LEAST_REQUESTS: usize = 1000;
 pub const TIMEOUT: &str = "--timeout=180s";
-/// The Nodes take turns with these.
+/// The two ways to mark a Node for draining. The Nodes alternate between them.
 const MARKS: [&str; 2] = ["cordon NODE", "taint node NODE karpenter.sh/disrupted:NoSchedule"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Steps {
     /// Mark, wait for `Drained`, drain, and wait for `BackendsHealthy`.
     Manual,
-    /// Only `kubectl drain`, whose cordon the controller does not take for a mark.
+    /// Only `kubectl drain`, with the controller set to ignore cordons.
     PlainDrain,
 }
 
 pub struct Tally {
     pub sent: usize,
-    /// When each failed request was sent, and what became of it.
+    /// When each failed request was sent, and its error.
     pub failures: Vec<(jiff::Timestamp, String)>,
 }
 
@@ -106,7 +106,7 @@ fn wait_for_healthy_backends(rig: &Rig, services: &[Service]) {
     rig.kubectl(&format!("wait service {} {healthy} {TIMEOUT}", names.join(" ")));
 }
 
-/// Sends at a steady rate, whatever becomes of earlier requests.
+/// Sends requests at a steady rate, without waiting for earlier ones.
 pub async fn send_requests(to: SocketAddrV4, done: Arc<AtomicBool>) -> Tally {
     let mut ticks = tokio::time::interval(REQUEST_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);

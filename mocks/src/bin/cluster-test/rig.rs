@@ -26,11 +26,11 @@ use crate::shell::{command, daemon, require, say, wait, write};
 use crate::vpc::POD_RANGE;
 use crate::{client, endpoints, workload};
 
-/// The clouds' slow states at a thirtieth of their time.
+/// The clouds' slow states, 30 times faster than in reality.
 pub const HARSHNESS: Harshness =
     Harshness { slow_states: Duration::from_secs(3), ..Harshness::REAL_TIME };
 
-/// The fake, for what only one cloud has.
+/// The concrete fake, for cloud-specific calls.
 pub enum Fake {
     Aws(Arc<MockAws>),
     Azure(Arc<MockAzure>),
@@ -51,7 +51,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// Returns once our controller has initialised two Nodes, and the workload runs on both.
+    /// Returns once two Nodes have registered, and wait for a cloud controller.
     pub async fn start(folder: &Path, kind: Cluster) -> Self {
         let cluster = start_control_plane(folder).await;
         let (fake, cloud_config) = start_cloud(kind).await;
@@ -85,20 +85,24 @@ impl Rig {
             let node = wait(&what, async || rig.get(&node_path(&node.machine)).await).await;
             assert!(has_taint(&node, UNINITIALIZED), "a Node needed no cloud controller: {node}");
         }
-        let secret = json!({
-            "metadata": {"name": "cloud-config"}, "stringData": {"cloud-config": rig.cloud_config},
-        });
-        rig.cluster.create("/api/v1/namespaces/kube-system/secrets", &secret).await;
-        chart::install(&rig, Variant::Usual);
-        for node in &rig.nodes {
-            rig.joined(&node.machine).await;
-        }
-        workload::deploy(&rig).await;
-        say("ok: two Nodes joined, and the chart's controller initialised them");
         rig
     }
 
-    /// The fake's zones take turns.
+    /// Returns once our controller has initialised the Nodes, and the workload runs on both.
+    pub async fn install(&self) {
+        let secret = json!({
+            "metadata": {"name": "cloud-config"}, "stringData": {"cloud-config": self.cloud_config},
+        });
+        self.cluster.create("/api/v1/namespaces/kube-system/secrets", &secret).await;
+        chart::install(self, Variant::Usual);
+        for node in &self.nodes {
+            self.joined(&node.machine).await;
+        }
+        workload::deploy(self).await;
+        say("ok: two Nodes joined, and the chart's controller initialised them");
+    }
+
+    /// Launches a machine in `zone`. The fake assigns zones round-robin.
     fn launch_in(&self, zone: &str) -> Machine {
         loop {
             let machine = self.cloud.launch();
@@ -138,7 +142,7 @@ impl Rig {
         assert!(items(&node["status"]["addresses"]).contains(&address), "{node}");
     }
 
-    /// Deletes the oldest Node, and ends its machine.
+    /// Deletes the oldest Node, and terminates its machine.
     pub async fn remove_oldest_node(&mut self) {
         let node = self.nodes.remove(0);
         let machine = node.machine.clone();
@@ -210,7 +214,7 @@ async fn start_control_plane(folder: &Path) -> TestCluster {
     cluster
 }
 
-/// The fake, with a cloud config that leads a Pod to it.
+/// Starts the fake, and returns it with a cloud config that points a Pod at it.
 async fn start_cloud(kind: Cluster) -> (Fake, String) {
     if kind == Cluster::Aws {
         let aws = MockAws::start().await;

@@ -39,7 +39,7 @@ pub async fn run(rig: &Rig, short: bool) {
     chart::install(rig, Variant::Usual);
 }
 
-/// The Service, and the gate that its Pods will get.
+/// Creates the Service, and returns it with the readiness gate that its Pods will get.
 async fn expose(rig: &Rig) -> (Service, String) {
     let mut manifest = Kind::Nlb.service();
     annotate(&mut manifest, &format!("{AWS}-type"), "external");
@@ -64,7 +64,7 @@ async fn expose(rig: &Rig) -> (Service, String) {
     (Service { exposed, address }, gate)
 }
 
-/// One replica, so that only its gate keeps the old Pod until the new one gets traffic.
+/// One replica, so that only the readiness gate keeps the old Pod until the new one gets traffic.
 async fn deploy(rig: &Rig, pre_stop_seconds: u32) {
     no_pods_but(rig, 0).await;
     let labels = json!({"app": NAME});

@@ -55,7 +55,7 @@ pub fn render(all: &[Served], network: Ipv4Net) -> String {
         tables.admit(served, &matches, &format!("frontend-{number}"), network);
     }
     tables.mangle.push("-A OUTPUT -j CONNMARK --restore-mark".into());
-    // The connections of a listener that has been deleted.
+    // Drops the connections of a listener that has been deleted.
     tables.filter.push("-A OUTPUT -m connmark ! --mark 0 -j DROP".into());
     let Tables { mangle, nat, filter } = tables;
     let table =
@@ -113,7 +113,7 @@ impl Tables {
             let chosen = format!("-m connmark --mark {}", mark(backend.ip));
             self.filter.push(format!("-A {backends} {chosen} -j {machine}"));
         }
-        // What remains found no backend, or has lost it.
+        // The remaining packets found no backend, or their backend has been removed.
         let lost =
             if frontend.keeps_connections { "ACCEPT" } else { "REJECT --reject-with tcp-reset" };
         self.filter.push(format!("-A {backends} -p tcp -m connmark ! --mark 0 -j {lost}"));

@@ -1,4 +1,4 @@
-//! Running the machine's programs, and waiting.
+//! Helpers that run the host's programs and poll for results.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use cloud_mocks::process::run;
 
 /// Long enough for the slowest health check on a busy machine.
-const PATIENCE: Duration = Duration::from_secs(180);
+const WAIT_LIMIT: Duration = Duration::from_secs(180);
 
 /// Prints a line of progress, after the time in UTC as the logs have it.
 pub fn say(text: impl AsRef<str>) {
@@ -59,13 +59,13 @@ pub async fn wait<T>(what: &str, mut probe: impl AsyncFnMut() -> Result<T, Strin
     loop {
         match probe().await {
             Ok(value) => return value,
-            Err(why) => assert!(started.elapsed() < PATIENCE, "timed out until {what}: {why}"),
+            Err(why) => assert!(started.elapsed() < WAIT_LIMIT, "timed out until {what}: {why}"),
         }
         tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }
 
-/// For [`wait`]: an error with `state` unless `holds`.
+/// For [`wait`]: an error with `state` unless `holds` is true.
 pub fn require(holds: bool, state: impl std::fmt::Display) -> Result<(), String> {
     if holds { Ok(()) } else { Err(state.to_string()) }
 }

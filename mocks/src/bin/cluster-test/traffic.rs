@@ -11,10 +11,10 @@ use crate::shell::say;
 use crate::vpc::GATEWAY;
 use crate::workload::{self, AZURE, Kind, Service, annotate};
 
-/// Enough that a fair choice between two Pods takes both.
+/// Enough requests that a fair choice between two Pods hits both.
 const BURST: usize = 30;
 
-/// The VPC knows the Pods' ranges only from the cloud's route table.
+/// The VPC knows the pod CIDRs only from the cloud's route table.
 pub async fn routes(rig: &Rig) {
     let pods = workload::replicas(rig).await;
     for (from, to) in [(&pods[0], &pods[1]), (&pods[1], &pods[0])] {
@@ -44,7 +44,8 @@ pub async fn balancers(rig: &Rig) {
         insiders.push(insider);
     };
     for kind in Kind::all(rig) {
-        // kube-proxy enforces the field itself, but not the annotation, which tests the cloud alone.
+        // kube-proxy enforces `loadBalancerSourceRanges` but not the annotation, so the annotation
+        // tests the cloud alone.
         let mut ranged = kind.service();
         annotate(
             &mut ranged,

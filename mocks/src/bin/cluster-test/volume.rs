@@ -1,5 +1,5 @@
-//! A volume that moves with its Pod. The test does the work of the provisioner and the attacher,
-//! on the socket of the chart's controller Pod. The kubelets do their own.
+//! A volume that moves with its Pod. The test acts as the provisioner and attacher sidecars, on the
+//! socket of the chart's controller Pod. The real kubelets make the node calls.
 
 use cloud_mocks::csi::proto::controller_client::ControllerClient;
 use cloud_mocks::csi::proto::{AttachRequest, DeleteRequest, DetachRequest, Mode, Volume};
@@ -17,6 +17,8 @@ use crate::workload::{self, PODS, Pod};
 
 const ATTACHMENTS: &str = "/apis/storage.k8s.io/v1/volumeattachments";
 const NAME: &str = "notes";
+const FINALIZER: &str = "external-attacher/test";
+const SYSTEM_PODS: &str = "/api/v1/namespaces/kube-system/pods";
 
 pub async fn moves_with_its_pod(rig: &Rig) {
     chart::install(rig, Variant::WithDisks);
@@ -27,11 +29,19 @@ pub async fn moves_with_its_pod(rig: &Rig) {
     let pod = sidecars.start_pod(first).await;
     client::get(GATEWAY, pod.address, "/read").await.expect_err("a new volume is empty");
     client::get(GATEWAY, pod.address, &format!("/write?{note}")).await.unwrap();
-    sidecars.delete_pod(first).await;
+    sidecars.unmount().await;
+    sidecars.detach(first).await;
 
     let pod = sidecars.start_pod(second).await;
     assert_eq!(client::get(GATEWAY, pod.address, "/read").await, Ok(note));
-    sidecars.delete_pod(second).await;
+    // As when the Node is shut down in a hurry: the plugin is told to stop before the Pod is.
+    rig.kubectl(&format!("cordon {}", second.name()));
+    let plugin = node_plugin(rig, second).await;
+    rig.cluster.delete(&plugin).await;
+    sidecars.unmount().await;
+    assert!(rig.get(&plugin).await.is_ok(), "the node plugin stopped before the unmount");
+    sidecars.detach(second).await;
+    rig.kubectl(&format!("uncordon {}", second.name()));
 
     sidecars.delete_volume().await;
     chart::install(rig, Variant::Usual);
@@ -123,8 +133,9 @@ impl<'a> Sidecars<'a> {
         node.show_disks(&rig.devices.attached(&node.machine));
         let status =
             json!({"attached": true, "attachmentMetadata": attached.into_inner().publish_context});
-        let path = format!("{ATTACHMENTS}/{}/status", text(&attachment["metadata"]["name"]));
-        rig.cluster.patch(&path, &json!({"status": status})).await;
+        let path = attachment_path(&attachment);
+        rig.cluster.patch(&path, &json!({"metadata": {"finalizers": [FINALIZER]}})).await;
+        rig.cluster.patch(&format!("{path}/status"), &json!({"status": status})).await;
 
         wait("the Pod with the volume is ready", async || {
             let pod = rig.get(&format!("{PODS}/{NAME}")).await?;
@@ -134,18 +145,25 @@ impl<'a> Sidecars<'a> {
     }
 
     /// Kubernetes deletes the VolumeAttachment once the kubelet has unmounted the volume.
-    async fn delete_pod(&mut self, node: &Node) {
+    async fn unmount(&self) {
         let rig = self.rig;
         rig.kubectl(&format!("delete pod {NAME} --timeout=180s"));
-        wait("Kubernetes lets go of the volume", async || {
-            require(rig.cluster.list(ATTACHMENTS).await.is_empty(), "a VolumeAttachment remains")
+        wait("Kubernetes asks for the detach", async || {
+            let attachment = rig.cluster.list(ATTACHMENTS).await.remove(0);
+            require(attachment["metadata"]["deletionTimestamp"].is_string(), attachment)
         })
         .await;
+    }
+
+    async fn detach(&mut self, node: &Node) {
+        let rig = self.rig;
         let node_id = self.node_id(node).await;
         let request = DetachRequest { volume_id: self.volume.volume_id.clone(), node_id };
         self.controller.controller_unpublish_volume(request).await.unwrap();
         node.show_disks(&[]);
         assert!(rig.cloud.disks().iter().all(|disk| disk.attached.is_empty()), "still attached");
+        let path = attachment_path(&rig.cluster.list(ATTACHMENTS).await[0]);
+        rig.cluster.patch(&path, &json!({"metadata": {"finalizers": null}})).await;
     }
 
     async fn delete_volume(mut self) {
@@ -155,9 +173,23 @@ impl<'a> Sidecars<'a> {
     }
 }
 
+fn attachment_path(attachment: &Value) -> String {
+    format!("{ATTACHMENTS}/{}", text(&attachment["metadata"]["name"]))
+}
+
+/// The path of the node plugin's Pod.
+async fn node_plugin(rig: &Rig, node: &Node) -> String {
+    let query = format!(
+        "labelSelector=app.kubernetes.io/component=disk-node&fieldSelector=spec.nodeName={}",
+        node.name()
+    );
+    let pods = rig.cluster.list(&format!("{SYSTEM_PODS}?{query}")).await;
+    format!("{SYSTEM_PODS}/{}", text(&pods[0]["metadata"]["name"]))
+}
+
 async fn connect(rig: &Rig) -> ControllerClient<Channel> {
     let selector = format!("app.kubernetes.io/instance={RELEASE},app.kubernetes.io/component=disk");
-    let pods = format!("/api/v1/namespaces/kube-system/pods?labelSelector={selector}");
+    let pods = format!("{SYSTEM_PODS}?labelSelector={selector}");
     let pod = wait("a CSI controller is ready", async || {
         let mut pods = rig.cluster.list(&pods).await.into_iter();
         pods.find(|pod| condition(pod, "Ready")["status"] == "True").ok_or("none is".into())

@@ -1,5 +1,5 @@
-//! The init of a VPC: network, mount and pid namespaces with no link to the machine's network.
-//! Its end ends the cluster.
+//! The init of a VPC: network, mount and pid namespaces with no link to the host's network. When it
+//! exits, the cluster stops.
 
 use std::net::Ipv4Addr;
 use std::path::Path;
@@ -9,7 +9,7 @@ use crate::plan::{Check, Plan};
 use crate::replacement::Steps;
 use crate::rig::{self, Rig};
 use crate::shell::{exec, say, write};
-use crate::{outages, replacement, traffic, volume};
+use crate::{keep, outages, replacement, traffic, upgrade, volume};
 
 pub const BRIDGE: &str = "vpc";
 /// The router. The control plane, the cloud's API and the load balancers' probes use its address.
@@ -26,8 +26,17 @@ pub async fn run(folder: &Path, args: &[&str]) {
     let cluster = plan.clusters()[0];
     say(format!("== {}", cluster.name()));
     let mut rig = Rig::start(folder, cluster).await;
+    if plan.keep {
+        return keep::running(&rig).await;
+    }
+    std::thread::spawn(|| {
+        std::thread::sleep(LIFETIME);
+        panic!("the cluster has run for {LIFETIME:?}");
+    });
+    rig.install().await;
     for check in plan.checks(cluster) {
         match check {
+            Check::Upgrade => upgrade::run_all(&rig).await,
             Check::Routes => traffic::routes(&rig).await,
             Check::Balancers => traffic::balancers(&rig).await,
             Check::Affinity => traffic::affinity(&rig).await,
@@ -43,7 +52,7 @@ pub async fn run(folder: &Path, args: &[&str]) {
     std::process::exit(0);
 }
 
-/// A panic on any thread ends the VPC, as do its lifetime and the end of its standard input.
+/// A panic on any thread ends the VPC, as does the end of its standard input.
 fn end_on_failure(folder: &Path) {
     let folder = folder.to_owned();
     std::panic::set_hook(Box::new(move |panic| {
@@ -55,15 +64,11 @@ fn end_on_failure(folder: &Path) {
         let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         std::process::exit(1);
     });
-    std::thread::spawn(|| {
-        std::thread::sleep(LIFETIME);
-        panic!("the cluster has run for {LIFETIME:?}");
-    });
 }
 
 fn make_network() {
     exec("ip link set lo up");
-    // With an address of its own, a bridge keeps it when ports come and go.
+    // A bridge with an explicit MAC address keeps it when ports are added and removed.
     exec(&format!("ip link add {BRIDGE} address 02:00:00:00:00:01 type bridge"));
     exec(&format!("ip address add {GATEWAY}/32 dev {BRIDGE}"));
     exec(&format!("ip link set {BRIDGE} up"));

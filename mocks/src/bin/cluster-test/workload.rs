@@ -30,7 +30,8 @@ pub fn pod_spec() -> Value {
     })
 }
 
-/// An ordinary careful workload: two spread replicas, a disruption budget and a short `preStop`.
+/// A typical well-configured workload: two spread replicas, a disruption budget and a short
+/// `preStop`.
 pub async fn deploy(rig: &Rig) {
     let labels = json!({"app": "web"});
     let selector = json!({"matchLabels": labels});
@@ -107,7 +108,7 @@ impl Kind {
         let annotations = match self {
             Self::Classic => json!({
                 format!("{AWS}-connection-draining-enabled"): "true",
-                // The controller waits for all of it on the real clock.
+                // The controller waits out this whole timeout in real time.
                 format!("{AWS}-connection-draining-timeout"): "30",
                 format!("{AWS}-healthcheck-interval"): "5",
                 format!("{AWS}-healthcheck-timeout"): "4",
@@ -131,7 +132,7 @@ pub fn annotate(service: &mut Value, key: &str, value: &str) {
     service["metadata"]["annotations"][key] = value.into();
 }
 
-/// A Service whose load balancer serves.
+/// A Service whose load balancer is serving traffic.
 pub struct Service {
     pub exposed: Exposed,
     pub address: SocketAddrV4,
@@ -151,8 +152,8 @@ pub async fn expose(rig: &Rig, manifests: Vec<(String, Value)>) -> Vec<Service> 
     services
 }
 
-/// Waits until the load balancer sends to every Node and to no other machine, by the data plane's
-/// own account.
+/// Waits until the data plane reports that the load balancer sends to every Node and to no other
+/// machine.
 pub async fn serving(rig: &Rig, service: &Exposed) -> SocketAddrV4 {
     let nodes = rig.nodes.iter().map(|node| node.machine.ip.parse::<Ipv4Addr>().unwrap()).collect();
     wait(&format!("every Node is healthy behind {}", service.name), async || {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use aws_config::default_provider::credentials::DefaultCredentialsChain;
 use aws_config::identity::IdentityCache;
+use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
 use aws_config::retry::RetryConfig;
 use aws_config::{AppName, BehaviorVersion, Region, SdkConfig};
@@ -17,7 +18,7 @@ use cloud_api::Setup;
 use cloud_kit::Throttle;
 
 use super::role::AssumedRole;
-use super::{Api, DEADLINE, EbsMetrics, Gate, LONGEST_WAIT, imds, trust};
+use super::{Api, DEADLINE, EbsMetrics, LONGEST_WAIT, Middleware, imds, trust};
 use crate::config::Config;
 
 /// The name that both load balancing APIs had in older configs.
@@ -39,7 +40,7 @@ impl Apis {
     ) -> cloud_api::Result<Self> {
         let sdk = sdk_config(config, Region::new(region.to_owned()), setup, given).await?;
         let throttle = Arc::new(Throttle::new(LONGEST_WAIT));
-        // The three SDKs have builders of the same shape and no trait for it.
+        // The three SDKs have identical builders, but no common trait.
         macro_rules! api {
             ($sdk:ident, $service:literal, $iam:expr) => {{
                 let mut builder = $sdk::config::Builder::from(&sdk);
@@ -52,7 +53,7 @@ impl Apis {
                 }
                 Api {
                     client: $sdk::Client::from_conf(builder.build()),
-                    gate: Gate {
+                    middleware: Middleware {
                         service: $service,
                         iam: $iam,
                         throttle: throttle.clone(),
@@ -80,7 +81,7 @@ impl Api<aws_sdk_ec2::Client> {
             let config = self.client.config().to_builder().app_name(name).build();
             self.client = aws_sdk_ec2::Client::from_conf(config);
         }
-        self.gate.ebs_metrics = Some(EbsMetrics { deprecated: deprecated_metrics });
+        self.middleware.ebs_metrics = Some(EbsMetrics { deprecated: deprecated_metrics });
         self
     }
 }
@@ -102,10 +103,16 @@ async fn sdk_config(
                 providers = providers.with_http_client(http.clone());
                 loader = loader.http_client(http);
             }
-            // The default chain would look at the process's environment, not at the given one.
-            if let (Some(id), Some(secret)) =
+            if let Some(profile) = &setup.profile {
+                // As in the AWS CLI, the flag overrides keys in the environment.
+                let providers = providers.with_region(Some(region));
+                let keys = ProfileFileCredentialsProvider::builder().configure(&providers);
+                let keys = keys.profile_name(profile).build();
+                loader = loader.profile_name(profile).credentials_provider(keys);
+            } else if let (Some(id), Some(secret)) =
                 (setup.var("AWS_ACCESS_KEY_ID"), setup.var("AWS_SECRET_ACCESS_KEY"))
             {
+                // The default chain would read the process's environment, not the given one.
                 let token = setup.var("AWS_SESSION_TOKEN").map(str::to_owned);
                 let keys = Credentials::new(id, secret, token, None, "environment");
                 loader = loader.credentials_provider(keys);
@@ -114,7 +121,7 @@ async fn sdk_config(
                 let chain = chain.imds_client(imds::client(config, setup, None)?).build().await;
                 loader = loader.credentials_provider(chain);
             }
-            // Falling back on IMDSv1 takes as long as the default allows for all.
+            // The IMDSv1 fallback alone would use up the SDK's default timeout.
             loader.identity_cache(IdentityCache::lazy().load_timeout(DEADLINE).build()).load().await
         }
     };

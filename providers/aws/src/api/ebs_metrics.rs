@@ -14,14 +14,14 @@ const fn duration(name: &'static str) -> Metric {
 }
 
 const fn errors(name: &'static str) -> Metric {
-    Metric::new(MetricKind::Counter, name, &["request", "code"], "EC2 requests that were refused.")
+    Metric::new(MetricKind::Counter, name, &["request", "code"], "EC2 requests that failed.")
 }
 
 const fn throttles(name: &'static str) -> Metric {
     Metric::new(MetricKind::Counter, name, &["operation_name"], "EC2 requests that were throttled.")
 }
 
-/// The present names, and those that `--deprecated-metrics` adds.
+/// The current names, and the old ones that `--deprecated-metrics` adds.
 pub(crate) const EBS_METRICS: [[Metric; 3]; 2] = [
     [
         duration("aws_ebs_csi_api_request_duration_seconds"),

@@ -23,7 +23,7 @@ const THROTTLED: &[&str] = &[
     "TooManyRequestsException",
 ];
 
-/// These come with status 400, and pass all the same.
+/// These come with status 400, but are retryable.
 const TIMED_OUT: &[&str] = &["RequestTimeout", "RequestTimeoutException"];
 
 const DENIED: &[&str] = &["UnauthorizedOperation", "AccessDenied", "AccessDeniedException"];
@@ -31,7 +31,7 @@ const DENIED: &[&str] = &["UnauthorizedOperation", "AccessDenied", "AccessDenied
 const BAD_CREDENTIALS: &[&str] =
     &["AuthFailure", "ExpiredToken", "InvalidClientTokenId", "RequestExpired"];
 
-/// The cloud is not as it was read, or has not caught up with a write.
+/// Errors that mean a stale read or eventual consistency.
 const STALE: &[&str] = &[
     "DependencyViolation",
     "DuplicateListener",
@@ -52,12 +52,12 @@ const STALE: &[&str] = &[
     "TargetGroupNotFound",
 ];
 
-/// Whether a write may have had its effect in spite of the error.
+/// Whether a write may have taken effect despite the error.
 pub(crate) fn may_have_worked(error: &Error) -> bool {
     error.kind() == ErrorKind::Transient
 }
 
-/// The same error, for a write of which an earlier attempt or part may have had its effect.
+/// The same error as transient, for a write that an earlier attempt may have applied.
 pub(crate) fn of_unknown_outcome(error: &Error) -> Error {
     let unsure = Error::transient(error.to_string());
     error.code().into_iter().fold(unsure, Error::with_code)
@@ -98,7 +98,7 @@ impl Failure {
         }
     }
 
-    pub fn silence(deadline: Duration) -> Self {
+    pub fn timed_out(deadline: Duration) -> Self {
         Self { message: format!("no answer within {deadline:?}"), ..Self::default() }
     }
 
@@ -110,8 +110,8 @@ impl Failure {
         self.is(THROTTLED) || self.status == Some(429)
     }
 
-    /// Whether the same request may well succeed in a moment.
-    pub fn passes(&self) -> bool {
+    /// Whether the same request may succeed on a retry.
+    pub fn is_retryable(&self) -> bool {
         let refused = self.status.is_some_and(|status| (300..500).contains(&status));
         self.throttled() || self.is(TIMED_OUT) || !(refused || self.credentials)
     }
@@ -124,7 +124,7 @@ impl Failure {
             ErrorKind::Denied
         } else if code.starts_with("TooMany") || code.ends_with("LimitExceeded") {
             ErrorKind::Exhausted
-        } else if self.passes() {
+        } else if self.is_retryable() {
             ErrorKind::Transient
         } else {
             ErrorKind::Unready
@@ -135,7 +135,7 @@ impl Failure {
     }
 }
 
-/// Turns the errors that are answers into `None`.
+/// Turns expected errors into `None`.
 pub(crate) trait Tolerate<T> {
     /// Accepts the error with this code.
     fn tolerate(self, code: &str) -> Result<Option<T>>;

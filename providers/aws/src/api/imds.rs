@@ -1,5 +1,5 @@
-//! The client of the instance metadata service (IMDS). The SDK's speaks version 2 only, and Go's
-//! falls back on version 1 if it gets no token.
+//! The instance metadata service (IMDS) client. The SDK supports only IMDSv2, so this adds Go's
+//! fallback to IMDSv1 when it gets no token.
 
 use std::time::Duration;
 
@@ -16,19 +16,19 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 
-/// How long one answer may take. With a hop limit of 1, the one with the token never comes.
+/// The timeout of one response. With a hop limit of 1, the token response never reaches a Pod.
 const DEADLINE: Duration = Duration::from_secs(5);
 const TOKEN_HEADER: &str = "x-aws-ec2-metadata-token";
 const LIFETIME_HEADER: &str = "x-aws-ec2-metadata-token-ttl-seconds";
-/// Given to the SDK in place of a token, and never sent.
+/// A placeholder token that is given to the SDK, and never sent.
 const NO_TOKEN: &str = "version-1";
 /// After this many seconds the SDK asks for a token again.
 const NO_TOKEN_LIFETIME: &str = "600";
 
 #[derive(Debug)]
-struct FallBack(SharedHttpConnector);
+struct ImdsV1Fallback(SharedHttpConnector);
 
-impl HttpConnector for FallBack {
+impl HttpConnector for ImdsV1Fallback {
     fn call(&self, mut request: HttpRequest) -> HttpConnectorFuture {
         if request.headers().get(TOKEN_HEADER) == Some(NO_TOKEN) {
             request.headers_mut().remove(TOKEN_HEADER);
@@ -70,9 +70,9 @@ pub(crate) fn client(
     let inner = sdk.and_then(SdkConfig::http_client).unwrap_or_else(plain);
     let http = http_client_fn(move |settings, components| {
         let connector = inner.http_connector(settings, components);
-        if v2_only { connector } else { SharedHttpConnector::new(FallBack(connector)) }
+        if v2_only { connector } else { SharedHttpConnector::new(ImdsV1Fallback(connector)) }
     });
-    // The SDK's own deadlines must not end a request for a token first.
+    // The SDK's own timeouts must be longer than ours, or it would give up before the fallback.
     let mut client = imds::Client::builder()
         .configure(&ProviderConfig::without_region().with_http_client(http))
         .read_timeout(2 * DEADLINE)

@@ -8,11 +8,11 @@ pub(super) struct Bucket {
     /// Its key in the throttle.
     pub key: String,
     pub limit: Limit,
-    /// The time that one token takes to come back.
+    /// The time to refill one token.
     pub interval: Duration,
 }
 
-/// The bucket's name, its size, and its refill in a minute.
+/// The bucket's name, its size, and its refill rate per minute.
 fn documented<'a>(service: &str, operation: &'a str) -> (&'a str, u32, u32) {
     let reads = operation.starts_with("Describe");
     if service == "EC2" {

@@ -1,4 +1,4 @@
-//! Every call to AWS goes through here, for its rate limit, deadline, retries and metrics.
+//! Every call to AWS goes through here, for rate limiting, timeouts, retries and metrics.
 
 mod clients;
 mod ebs_metrics;
@@ -27,7 +27,7 @@ pub(crate) use self::errors::{Tolerate, causes, may_have_worked, of_unknown_outc
 use self::limits::Bucket;
 
 const DEADLINE: Duration = Duration::from_secs(30);
-/// A call that AWS asks to wait for longer fails, so that its caller can say why.
+/// A call that would wait longer fails instead, so that its caller can report the throttling.
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const FIRST_BACKOFF: Duration = Duration::from_millis(200);
 const RETRY: Retry = Retry::new(4, FIRST_BACKOFF, LONGEST_WAIT);
@@ -38,13 +38,13 @@ tokio::task_local! {
     static LOW_PRIORITY: ();
 }
 
-/// Runs `calls` on the tokens that all other calls leave over.
+/// Runs `calls` at low priority: they use only the rate limit tokens that others leave.
 pub(crate) async fn at_low_priority<T>(calls: impl Future<Output = T>) -> T {
     LOW_PRIORITY.scope((), calls).await
 }
 
-/// Runs `calls`. Once the sender of `wanted` is dropped, they start no further attempt: a token
-/// can take minutes, and by then the Service may want something else.
+/// Runs `calls`, but starts no further attempt once the sender of `wanted` is dropped. Waiting for
+/// a rate limit token can take minutes, and by then the Service may have changed.
 pub(crate) async fn unless_superseded<T>(
     wanted: watch::Receiver<()>,
     calls: impl Future<Output = T>,
@@ -82,17 +82,17 @@ const STATUS: Metric = Metric::new(
     MetricKind::Counter,
     "cloudprovider_aws_api_response_status_total",
     &["service", "operation", "status_code"],
-    "AWS answers with an error status.",
+    "AWS responses with an error status.",
 );
 pub(crate) const METRICS: &[Metric] = &[DURATION, ERRORS, THROTTLED, STATUS];
 
 /// One API's client, which can be used only through [`Api::call`].
 pub(crate) struct Api<C> {
     client: C,
-    gate: Gate,
+    middleware: Middleware,
 }
 
-struct Gate {
+struct Middleware {
     /// The SDK's name for the API.
     service: &'static str,
     /// The prefix of its IAM actions.
@@ -114,7 +114,7 @@ impl<C: Sync> Api<C> {
         self.send(RETRY, operation, send).await
     }
 
-    /// Makes a request that must not be repeated blindly, because it takes no token.
+    /// Makes a request without retries, for an operation that has no idempotency token.
     pub async fn call_once<T, E, F>(&self, operation: &str, send: impl Fn(&C) -> F) -> Result<T>
     where
         F: Future<Output = Result<T, SdkError<E>>>,
@@ -133,23 +133,28 @@ impl<C: Sync> Api<C> {
         F: Future<Output = Result<T, SdkError<E>>>,
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let (gate, writes) = (&self.gate, !operation.starts_with("Describe"));
-        let bucket = Bucket::of(gate.service, operation);
+        let middleware = &self.middleware;
+        let writes = !operation.starts_with("Describe");
+        let bucket = Bucket::of(middleware.service, operation);
         let unanswered = AtomicBool::new(false);
         let attempt = || async {
-            gate.admit(&bucket, writes).await?;
+            middleware.admit(&bucket, writes).await?;
             let began = Instant::now();
             let failure = match timeout(DEADLINE, Box::pin(send(&self.client))).await {
                 Ok(Ok(output)) => {
-                    gate.succeeded(operation, began);
+                    middleware.succeeded(operation, began);
                     return Ok(output);
                 }
                 Ok(Err(error)) => errors::Failure::of(&error),
-                Err(_) => errors::Failure::silence(DEADLINE),
+                Err(_) => errors::Failure::timed_out(DEADLINE),
             };
-            let error = gate.failed(operation, &bucket, &failure);
+            let error = middleware.failed(operation, &bucket, &failure);
             unanswered.fetch_or(writes && may_have_worked(&error), Ordering::Relaxed);
-            Err(if failure.passes() { Failure::Retryable(error) } else { Failure::Final(error) })
+            Err(if failure.is_retryable() {
+                Failure::Retryable(error)
+            } else {
+                Failure::Final(error)
+            })
         };
         let outcome = retry.run(attempt).await;
         outcome.map_err(
@@ -157,7 +162,8 @@ impl<C: Sync> Api<C> {
         )
     }
 
-    /// Reads all pages. `send` takes a page's token, and `open` gives its items and the next one.
+    /// Reads all pages. `send` takes a page token, and `open` returns a page's items and the next
+    /// token.
     pub async fn list<T, I, E, F>(
         &self,
         operation: &str,
@@ -168,7 +174,8 @@ impl<C: Sync> Api<C> {
         F: Future<Output = Result<T, SdkError<E>>>,
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let (mut all, mut token) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut token = None;
         loop {
             let (items, next) = open(self.call(operation, |c| send(c, token.clone())).await?);
             all.extend(items);
@@ -183,7 +190,7 @@ impl<C: Sync> Api<C> {
     }
 }
 
-impl Gate {
+impl Middleware {
     fn succeeded(&self, operation: &str, began: Instant) {
         let took = began.elapsed();
         tracing::trace!(self.service, operation, ?took, "called AWS");
@@ -239,7 +246,7 @@ impl Gate {
         }
         let pause = bucket.interval.max(FIRST_BACKOFF);
         self.throttle.pause(&bucket.key, bucket.limit, pause);
-        // AWS's buckets send no `Retry-After`. A proxy that does speaks for the whole API.
+        // AWS itself sends no `Retry-After`. One from a proxy applies to the whole API.
         if let Some(asked) = failure.retry_after {
             self.throttle.pause(self.service, Limit::NONE, asked);
         }
@@ -247,7 +254,7 @@ impl Gate {
     }
 }
 
-/// The `request` label that dashboards know: the operation in snake case, with one exception.
+/// The `request` label as in Go: the operation in snake case, with one exception.
 fn request_label(operation: &str) -> String {
     if operation == "DescribeInstances" {
         return "describe_instance".into();

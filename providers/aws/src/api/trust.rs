@@ -9,7 +9,7 @@ use cloud_api::{Error, Result, Setup};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
-/// Where Linux distributions keep their authorities.
+/// Where Linux distributions keep their CA bundles.
 const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
     "/etc/pki/tls/certs/ca-bundle.crt",
@@ -17,7 +17,7 @@ const SYSTEM_BUNDLES: [&str; 4] = [
     "/etc/ssl/cert.pem",
 ];
 
-/// The SDK panics on a certificate that it cannot use, so each is tried here first.
+/// The SDK panics on a certificate that it cannot use, so each is validated here first.
 fn read_bundle(path: &str) -> Result<Vec<u8>, String> {
     let pem = std::fs::read(path).map_err(|error| error.to_string())?;
     let mut roots = rustls::RootCertStore::empty();
@@ -28,7 +28,7 @@ fn read_bundle(path: &str) -> Result<Vec<u8>, String> {
     if roots.is_empty() { Err("it holds no PEM certificate".into()) } else { Ok(pem) }
 }
 
-/// `None` if the SDK's own choice of authorities will do.
+/// `None` if the SDK's default trust store is to be used.
 fn trust_store(setup: &Setup) -> Result<Option<TrustStore>> {
     if let Some(path) = setup.var("AWS_CA_BUNDLE") {
         let pem = read_bundle(path)
@@ -44,7 +44,7 @@ fn trust_store(setup: &Setup) -> Result<Option<TrustStore>> {
     Ok(Some(system.fold(TrustStore::empty(), TrustStore::with_pem_certificate)))
 }
 
-/// A client for the authorities that the environment names, if it names any.
+/// An HTTP client that trusts the CA bundle named in the environment, if there is one.
 pub(super) fn http_client(setup: &Setup) -> Result<Option<SharedHttpClient>> {
     let Some(store) = trust_store(setup)? else { return Ok(None) };
     let context = TlsContext::builder().with_trust_store(store).build();

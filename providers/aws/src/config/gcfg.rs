@@ -24,7 +24,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Entry>, Mistake> {
     let mut lines = (1..).zip(text.lines());
     while let Some((line, text)) = lines.next() {
         let text = text.trim_start();
-        // Otherwise a leading comment would swallow the whole of such a file.
+        // Otherwise a leading comment would hide the rest of a file with CR line endings.
         if text.trim_end().contains('\r') {
             return Err((line, "a line ends with a bare CR; save the file with LF or CRLF".into()));
         }
@@ -88,7 +88,7 @@ fn assignment<'a>(
 fn value<'a>(text: &'a str, more: &mut impl Iterator<Item = &'a str>) -> Result<String, String> {
     let mut chars = text.trim_start().chars().peekable();
     let mut value = String::new();
-    // The length without the spaces at the end that no quotes protect.
+    // The length of the value without unquoted trailing spaces.
     let mut kept = 0;
     while let Some(c) = chars.next() {
         match c {

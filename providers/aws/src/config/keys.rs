@@ -17,7 +17,7 @@ pub(super) const TOPOLOGY_TYPES: &str = r"^(hpc|trn|p)[0-9]+[a-z]*(-[a-z0-9]+)?(
 
 settings! { KEYS, "":
     ZONE = "Global.Zone", "a zone such as us-east-1a", "",
-        "Gives the region, and wins over `Region`.";
+        "Sets the region, and overrides `Region`.";
     REGION = "Global.Region", "a region such as us-east-1", "from instance metadata",
         "The cluster's region. `AWS_REGION` is not read.";
     VPC = "Global.VPC", "a VPC ID", "that of the controller's instance",
@@ -42,11 +42,11 @@ settings! { KEYS, "":
         "The families of Node addresses, in order. Repeat the key for each.";
     PROBE_MODE = "Global.ClusterServiceLoadBalancerHealthProbeMode", "ServiceNodePort or Shared",
         "ServiceNodePort",
-        "`Shared` probes kube-proxy for Services with the `Cluster` traffic policy.";
+        "With `Shared`, the health check of Services with the `Cluster` traffic policy targets kube-proxy.";
     PROBE_PORT = "Global.ClusterServiceSharedLoadBalancerHealthProbePort", "a port number", "10256",
-        "The port of the shared probe.";
+        "The port of the shared health check.";
     PROBE_PATH = "Global.ClusterServiceSharedLoadBalancerHealthProbePath", "a path", "/healthz",
-        "The path of the shared probe.";
+        "The path of the shared health check.";
     TOPOLOGY = "Global.SupportedTopologyInstanceTypePattern", "a regular expression",
         TOPOLOGY_TYPES,
         "Instance types whose Nodes are not initialised while their topology cannot be read.";

@@ -29,7 +29,7 @@ pub(crate) struct Config {
     pub role: Option<Role>,
     pub leave_node_groups: bool,
     pub classic_group: Option<String>,
-    /// The port and path of the probe that all `Cluster` Services share.
+    /// The port and path of the health check that all `Cluster` Services share.
     pub shared_probe: Option<(u16, String)>,
     pub managed_nlb_groups: bool,
     pub serves_external: bool,
@@ -46,7 +46,7 @@ pub(crate) struct Role {
     pub source_arn: Option<String>,
 }
 
-/// Another endpoint for one API.
+/// A custom endpoint for one API.
 #[derive(Clone, Debug)]
 pub(crate) struct Override {
     service: String,
@@ -151,7 +151,8 @@ struct Section<'a> {
 impl<'a> Section<'a> {
     fn global(&self) -> Result<Config> {
         let zone = self.parse(&keys::ZONE, |zone| region_of(zone).map(str::to_owned))?;
-        let (id, legacy) = (self.text(&keys::CLUSTER_ID)?, self.text(&keys::CLUSTER_TAG)?);
+        let id = self.text(&keys::CLUSTER_ID)?;
+        let legacy = self.text(&keys::CLUSTER_TAG)?;
         let cluster = ClusterTag::from_ids(id.as_deref(), legacy.as_deref()).map_err(|error| {
             self.at_start(error.context("KubernetesClusterID and KubernetesClusterTag"))
         })?;

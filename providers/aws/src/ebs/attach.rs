@@ -1,8 +1,8 @@
 //! Attaches and detaches volumes.
 //!
-//! On Xen the device name is all that tells one volume from another, and a read may show a name
-//! that a volume had minutes ago. So a name is believed only if EC2 has accepted it from this
-//! process, or if the read is sure to be later than every write.
+//! On Xen the device name is the only way to identify a volume, and a stale read may show a name
+//! that the volume had minutes ago. So a name is trusted only if EC2 has accepted it from this
+//! process, or if the read is certain to be newer than every write.
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -15,16 +15,16 @@ use cloud_api::{Error, ErrorKind, Result};
 use cloud_kit::{Observed, Overlay};
 use tokio::time::Instant;
 
-use super::memory::pause;
+use super::recent_writes::pause;
 use super::{Ebs, device_names, is_id};
 use crate::api::{may_have_worked, text};
 
-/// An attachment that takes this long is stuck, and only a detachment frees it.
+/// An attachment that takes this long is stuck, and only a detach frees it.
 const STUCK: Duration = Duration::from_secs(90);
-/// How long a name that got stuck on an instance is passed over there.
+/// How long a device name that got stuck on an instance is avoided there.
 const STUCK_NAME_TTL: Duration = Duration::from_secs(3600);
 const DEADLINE: Duration = Duration::from_secs(5 * 60);
-/// By how many seconds a reply and a read may differ on when one attachment began.
+/// The tolerance, in seconds, between the attach time in a reply and in a read.
 const TIME_SLACK: i64 = 5;
 /// What EC2 answers if there is nothing to detach.
 const NOT_ATTACHED: [&str; 4] = [
@@ -37,18 +37,18 @@ const NOT_ATTACHED: [&str; 4] = [
 /// An instance, and a volume or a device name.
 type Key = (String, String);
 
-/// An attachment that this process has asked for or adopted.
+/// An attachment that this process has requested or adopted.
 #[derive(Clone, Default, PartialEq)]
-struct Slot {
+struct OwnAttachment {
     device: String,
     /// When it began, in seconds by EC2's clock.
     began: Option<i64>,
-    /// Whether no read can show an earlier attachment to this instance.
+    /// Whether no stale read can show an earlier attachment to this instance.
     is_first: bool,
     is_attached: bool,
 }
 
-impl Slot {
+impl OwnAttachment {
     fn is(&self, shown: &VolumeAttachment) -> bool {
         let times = self.began.zip(shown.attach_time());
         shown.device() == Some(&self.device)
@@ -62,9 +62,9 @@ struct InstanceRead {
 }
 
 pub(super) struct Attachments {
-    own: Overlay<Key, Slot>,
+    own: Overlay<Key, OwnAttachment>,
     stuck_names: Overlay<Key, ()>,
-    /// The first call. Until then another replica may have served the attacher.
+    /// The time of the first call. Until then another replica may have served the attacher.
     took_over: OnceLock<Instant>,
 }
 
@@ -74,10 +74,11 @@ impl Attachments {
         Self { own: Overlay::new(read_lag), stuck_names, took_over: OnceLock::new() }
     }
 
-    /// This process's own last write, if a read that `began` then may not show it.
-    fn recent(&self, key: &Key, began: Instant) -> Option<Observed<Slot>> {
-        let unwritten = Observed::Settled(Slot::default());
-        Some(self.own.view(key, Some(Slot::default()), began)).filter(|own| *own != unwritten)
+    /// This process's last write, if a read that started at `began` may not show it.
+    fn recent(&self, key: &Key, began: Instant) -> Option<Observed<OwnAttachment>> {
+        let unwritten = Observed::Settled(OwnAttachment::default());
+        Some(self.own.view(key, Some(OwnAttachment::default()), began))
+            .filter(|own| *own != unwritten)
     }
 
     fn free_name(&self, node: &str, read: &InstanceRead, refused: &[String]) -> Result<String> {
@@ -103,16 +104,17 @@ fn attachment<'a>(volume: &'a Volume, instance: &str) -> Option<&'a VolumeAttach
     attachments(volume).find(|attachment| attachment.instance_id() == Some(instance))
 }
 
-/// Whether a read that `began` then shows the attachment as it is.
+/// Whether a read that started at `began` is certain to show the current attachment.
 fn is_current(ebs: &Ebs, key: &Key, began: Instant) -> bool {
     let took_over = *ebs.attachments.took_over.get_or_init(|| began);
-    ebs.memory.shows_former_writes(&key.1, took_over, began)
+    ebs.recent_writes.shows_former_writes(&key.1, took_over, began)
         && ebs.attachments.recent(key, began).is_none()
 }
 
 /// Returns the device name.
 pub(super) async fn attach(ebs: &Ebs, id: &str, node: &str) -> Result<String> {
-    let (key, started) = ((node.to_owned(), id.to_owned()), Instant::now());
+    let key = (node.to_owned(), id.to_owned());
+    let started = Instant::now();
     let mut began = started;
     let (mut volume, instance) = tokio::try_join!(ebs.existing(id), ebs.instance(node))?;
     let instance = InstanceRead { instance, began };
@@ -129,7 +131,11 @@ pub(super) async fn attach(ebs: &Ebs, id: &str, node: &str) -> Result<String> {
             }
             (None, Some(shown)) if is_current && shown.state() != Some(&State::Detaching) => {
                 let is_attached = shown.state() == Some(&State::Attached);
-                break Slot { device: text(shown.device()), is_attached, ..Slot::default() };
+                break OwnAttachment {
+                    device: text(shown.device()),
+                    is_attached,
+                    ..OwnAttachment::default()
+                };
             }
             (Some(Observed::Writing { new, .. }), _) => new,
             _ => None,
@@ -143,8 +149,10 @@ pub(super) async fn attach(ebs: &Ebs, id: &str, node: &str) -> Result<String> {
                 break slot;
             }
         } else if (has_asked && started.elapsed() > STUCK / 6) || started.elapsed() > DEADLINE {
-            let message =
-                format!("{id} is in use, and EC2's reads cannot yet be trusted to say where");
+            let message = format!(
+                "{id} is in use, and EC2's reads may still be too stale to show where; a \
+                     retry will tell"
+            );
             return Err(Error::new(ErrorKind::Busy, message));
         }
         pause(started).await;
@@ -153,12 +161,12 @@ pub(super) async fn attach(ebs: &Ebs, id: &str, node: &str) -> Result<String> {
     };
     if !slot.is_attached {
         await_attached(ebs, &key, &slot).await?;
-        ebs.attachments.own.record(key, Some(Slot { is_attached: true, ..slot.clone() }));
+        ebs.attachments.own.record(key, Some(OwnAttachment { is_attached: true, ..slot.clone() }));
     }
     Ok(slot.device)
 }
 
-/// The other instance that surely has a volume which cannot be shared.
+/// The other instance that the volume is certainly attached to, unless it is multi-attach.
 fn other_holder(ebs: &Ebs, volume: &Volume, node: &str, began: Instant) -> Option<String> {
     let holds = |other: &String| {
         let key = (other.clone(), text(volume.volume_id()));
@@ -170,15 +178,15 @@ fn other_holder(ebs: &Ebs, volume: &Volume, node: &str, began: Instant) -> Optio
     others.find(holds).filter(|_| volume.multi_attach_enabled() != Some(true))
 }
 
-/// Asks for the attachment under the first name that EC2 accepts. `None` if the volume is in use,
-/// which may be the work of the `unsure` request, whose reply was lost.
+/// Requests the attachment under the first device name that EC2 accepts. `None` if the volume is in
+/// use, which may be caused by the `unsure` request, whose reply was lost.
 async fn request(
     ebs: &Ebs,
     key: &Key,
     read: &InstanceRead,
-    mut unsure: Option<Slot>,
+    mut unsure: Option<OwnAttachment>,
     is_first: bool,
-) -> Result<Option<Slot>> {
+) -> Result<Option<OwnAttachment>> {
     let (node, id) = key;
     let mut refused = Vec::new();
     loop {
@@ -186,7 +194,7 @@ async fn request(
             Some(slot) => slot,
             None => {
                 let device = ebs.attachments.free_name(node, read, &refused)?;
-                Slot { device, is_first, ..Slot::default() }
+                OwnAttachment { device, is_first, ..OwnAttachment::default() }
             }
         };
         let pending = ebs.attachments.own.begin(key.clone(), Some(slot.clone()));
@@ -198,7 +206,8 @@ async fn request(
         });
         let error = match sent.await {
             Ok(reply) => {
-                let slot = Slot { began: reply.attach_time().map(|time| time.secs()), ..slot };
+                let slot =
+                    OwnAttachment { began: reply.attach_time().map(|time| time.secs()), ..slot };
                 pending.stored(Some(slot.clone()));
                 return Ok(Some(slot));
             }
@@ -221,8 +230,9 @@ async fn request(
     }
 }
 
-async fn await_attached(ebs: &Ebs, key: &Key, slot: &Slot) -> Result<()> {
-    let ((node, id), started) = (key, Instant::now());
+async fn await_attached(ebs: &Ebs, key: &Key, slot: &OwnAttachment) -> Result<()> {
+    let (node, id) = key;
+    let started = Instant::now();
     loop {
         pause(started).await;
         let volume = ebs.volume(id).await?;
@@ -241,7 +251,7 @@ async fn await_attached(ebs: &Ebs, key: &Key, slot: &Slot) -> Result<()> {
                 );
                 return Err(Error::transient(message));
             }
-            _ if started.elapsed() > STUCK + ebs.memory.read_lag => {
+            _ if started.elapsed() > STUCK + ebs.recent_writes.read_lag => {
                 return Err(Error::transient(format!("{id} has not been attached")));
             }
             _ => {}
@@ -267,18 +277,19 @@ pub(super) async fn await_initialized(ebs: &Ebs, id: &str) -> Result<()> {
     Err(Error::transient(format!("{id} is attached, and still being initialized")))
 }
 
-/// Sends the call whatever a read shows, since that may lag.
+/// Always sends DetachVolume, since a read that shows no attachment may be stale.
 pub(super) async fn detach(ebs: &Ebs, id: &str, node: &str) -> Result<()> {
     if !is_id("vol", id) || !is_id("i", node) {
         return Ok(());
     }
-    let (key, started) = ((node.to_owned(), id.to_owned()), Instant::now());
+    let key = (node.to_owned(), id.to_owned());
+    let started = Instant::now();
     let is_old = is_current(ebs, &key, started);
     let mut was_attached = send_detach(ebs, &key).await?;
     while started.elapsed() < DEADLINE {
         let volume = ebs.volume(id).await?;
         if volume.as_ref().and_then(|volume| attachment(volume, node)).is_none() {
-            // The read may be from before a young attachment. A refusal is never out of date.
+            // The read may predate a recent attach. Detach again: an error from EC2 is never stale.
             was_attached = was_attached && !is_old && send_detach(ebs, &key).await?;
             if !was_attached {
                 return Ok(());
@@ -289,7 +300,7 @@ pub(super) async fn detach(ebs: &Ebs, id: &str, node: &str) -> Result<()> {
     Err(Error::transient(format!("{id} is still attached to {node}")))
 }
 
-/// Says whether there was anything to detach.
+/// Returns whether there was anything to detach.
 async fn send_detach(ebs: &Ebs, key: &Key) -> Result<bool> {
     let (node, id) = key;
     let pending = ebs.attachments.own.begin(key.clone(), None);

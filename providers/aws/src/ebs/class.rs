@@ -1,4 +1,4 @@
-//! What a class asks of a volume's type and speed, and how it is to be formatted.
+//! The volume type, performance and format options of a StorageClass.
 
 use std::ops::RangeInclusive;
 
@@ -43,7 +43,7 @@ pub(super) fn sizes(kind: &str) -> RangeInclusive<u64> {
     }
 }
 
-/// The parts of a class that can change over a volume's life. `None` leaves a part as it is.
+/// The settings that a VolumeAttributesClass can change. `None` leaves a setting as it is.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Performance {
     pub kind: Option<&'static str>,
@@ -70,7 +70,7 @@ impl Performance {
         }
     }
 
-    /// These settings, with those of `stronger` in their place.
+    /// These settings, overridden by those of `stronger`.
     pub fn overlaid(self, stronger: Self) -> Self {
         let sets_iops = stronger.iops.or(stronger.iops_per_gib).is_some();
         let speed = if sets_iops { &stronger } else { &self };
@@ -84,12 +84,12 @@ impl Performance {
         }
     }
 
-    /// The IOPS to ask for, within all limits but the type's maximum.
+    /// The IOPS to request, within all limits except the type's maximum.
     pub fn iops_for(&self, kind: &str, gib: u64) -> Option<u32> {
         let gib = u32::try_from(gib).unwrap_or(u32::MAX);
         let wanted = self.iops.or(self.iops_per_gib.map(|ratio| ratio.saturating_mul(gib)));
         let wanted = wanted.filter(|&iops| iops > 0 && !has_fixed_iops(kind))?;
-        // EC2 judges the types whose limits we do not know.
+        // For a type whose limits we do not know, leave validation to EC2.
         let Some(limits) = iops_limits(kind) else { return Some(wanted) };
         let capped = wanted.min(limits.per_gib.saturating_mul(gib));
         // Every gp3 volume has its minimum for free.
@@ -97,7 +97,7 @@ impl Performance {
     }
 }
 
-/// The format options of a class, checked, as they go into the volume's context.
+/// The validated format options of a class, as they go into the volume context.
 pub(super) fn format_context(parameters: &Parameters) -> Result<Values> {
     apply_format(parameters, &mut Device::default())?;
     let entry = |key: &cloud_api::Setting| {
@@ -106,7 +106,7 @@ pub(super) fn format_context(parameters: &Parameters) -> Result<Values> {
     Ok(FORMAT.iter().filter_map(entry).collect())
 }
 
-/// Adds the arguments of mkfs that the format options stand for.
+/// Adds the mkfs arguments for the format options.
 pub(super) fn apply_format(parameters: &Parameters, device: &mut Device) -> Result<()> {
     let mut features = Vec::new();
     for (key, feature) in [(&BIG_ALLOC, "bigalloc"), (&FS_ENCRYPTION, "encrypt")] {

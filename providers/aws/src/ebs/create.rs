@@ -5,7 +5,7 @@ use cloud_api::{Content, Disk, DiskRequest, Error, ErrorKind, Parameters, Result
 use tokio::time::Instant;
 
 use super::class::{self, Performance};
-use super::order::{Order, Place, await_available, order_once};
+use super::create_call::{CreateParams, Placement, await_available, create_idempotently};
 use super::parameters::{
     ATTRIBUTES, AWAIT_INITIALIZATION, CLASS, ENCRYPTED, INITIALIZATION_RATE, KEY,
 };
@@ -14,7 +14,7 @@ use crate::api::{ec2_tags, of_unknown_outcome};
 
 const DEFAULT_GIB: u64 = 100;
 
-impl Place {
+impl Placement {
     fn of(segments: &Values) -> Option<Self> {
         let zone = segments.get(ZONE).or(segments.get(DRIVER_ZONE)).cloned();
         let zone_id = segments.get("topology.k8s.aws/zone-id").filter(|_| zone.is_none()).cloned();
@@ -51,28 +51,29 @@ pub(super) async fn create(ebs: &Ebs, request: &DiskRequest) -> Result<Disk> {
     if request.shared && !kind.starts_with("io2") {
         return Err(Error::invalid("only a volume of type io2 can be attached to several nodes"));
     }
-    let (key, encrypted) = (parameters.text(&KEY), parameters.flag(&ENCRYPTED)?);
+    let key = parameters.text(&KEY);
+    let encrypted = parameters.flag(&ENCRYPTED)?;
     let initialization_rate = signed(parameters.number(&INITIALIZATION_RATE)?);
 
-    // The provisioner forgets a volume after a final error, so none is given while one may exist.
+    // The provisioner leaks a volume after a final error, so none is returned while one may exist.
     let began = Instant::now();
     let retryable = |error: Error| of_unknown_outcome(&error);
-    let unless_made = |error: Error| {
+    let classify_unless_created = |error: Error| {
         let is_of_ec2 = error.code().is_some()
             || (error.kind() == ErrorKind::NotFound && has_well_formed_source(request));
-        let may_exist = began < ebs.memory.started + ebs.memory.read_lag
+        let may_exist = began < ebs.recent_writes.started + ebs.recent_writes.read_lag
             || ebs.creations.may_hide(&request.name, began);
         if is_of_ec2 && may_exist { retryable(error) } else { classify(error) }
     };
     let volume = match ebs.named(&request.name).await.map_err(retryable)? {
         Some(volume) => volume,
         None => {
-            let (least, place) = source(ebs, request).await.map_err(unless_made)?;
+            let (least, place) = source(ebs, request).await.map_err(classify_unless_created)?;
             let (smallest, largest) = class::sizes(kind).into_inner();
             let gib = request
                 .size
                 .choose(least.unwrap_or(DEFAULT_GIB), smallest.max(least.unwrap_or(0))..=largest)?;
-            let order = Order {
+            let params = CreateParams {
                 content: &request.content,
                 iops: signed(
                     ebs.allowed_iops(kind, performance.iops_for(kind, gib), place.zone.as_deref())
@@ -91,7 +92,9 @@ pub(super) async fn create(ebs: &Ebs, request: &DiskRequest) -> Result<Disk> {
                 initialization_rate,
                 place,
             };
-            order_once(ebs, &request.name, &order).await.map_err(unless_made)?
+            create_idempotently(ebs, &request.name, &params)
+                .await
+                .map_err(classify_unless_created)?
         }
     };
     check(&volume, request)?;
@@ -108,9 +111,9 @@ fn has_well_formed_source(request: &DiskRequest) -> bool {
     }
 }
 
-/// The size of what the volume starts from, and where it must be made.
-async fn source(ebs: &Ebs, request: &DiskRequest) -> Result<(Option<u64>, Place)> {
-    let mut places = request.places.iter().filter_map(Place::of).peekable();
+/// The size of the volume's source, if it has one, and where the volume must be created.
+async fn source(ebs: &Ebs, request: &DiskRequest) -> Result<(Option<u64>, Placement)> {
+    let mut places = request.places.iter().filter_map(Placement::of).peekable();
     let least = match &request.content {
         Content::Blank => None,
         Content::Restored(id) => Some(snapshots::existing(ebs, id).await?.gib),
@@ -124,7 +127,7 @@ async fn source(ebs: &Ebs, request: &DiskRequest) -> Result<(Option<u64>, Place)
             }
             return Ok((
                 Some(gib(original.size)),
-                Place { zone: original.availability_zone, ..Place::default() },
+                Placement { zone: original.availability_zone, ..Placement::default() },
             ));
         }
         _ => return Err(Error::invalid("this kind of source is not supported")),
@@ -132,7 +135,7 @@ async fn source(ebs: &Ebs, request: &DiskRequest) -> Result<(Option<u64>, Place)
     match places.next() {
         Some(place) => Ok((least, place)),
         None if request.places.is_empty() => {
-            Ok((least, Place { zone: Some(ebs.first_zone().await?), ..Place::default() }))
+            Ok((least, Placement { zone: Some(ebs.first_zone().await?), ..Placement::default() }))
         }
         None => {
             Err(Error::new(ErrorKind::Exhausted, format!("no allowed topology has the key {ZONE}")))

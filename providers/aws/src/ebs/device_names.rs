@@ -17,13 +17,13 @@ pub(super) fn all() -> impl Iterator<Item = String> {
     runs.into_iter().flatten().chain(["/dev/sda2".into()])
 }
 
-/// EC2 takes /dev/sdf and /dev/xvdf for one name.
+/// EC2 treats /dev/sdf and /dev/xvdf as the same name.
 fn letters(name: &str) -> &str {
     name.trim_start_matches("/dev/").trim_start_matches("xvd").trim_start_matches("sd")
 }
 
-/// The first name that is none of `used`. The largest instances need more names than there are
-/// letters, and take both spellings.
+/// The first name that is not `used`. The largest instances need more names than there are letters,
+/// and accept both spellings.
 pub(super) fn first_free<'a>(used: impl Iterator<Item = &'a str>) -> Option<String> {
     let names: HashSet<_> = used.collect();
     let used_letters: HashSet<_> = names.iter().map(|name| letters(name)).collect();
@@ -31,8 +31,8 @@ pub(super) fn first_free<'a>(used: impl Iterator<Item = &'a str>) -> Option<Stri
     unambiguous.or_else(|| all().find(|name| !names.contains(name.as_str())))
 }
 
-/// The EBS card for an attachment, if the type has two.
-/// Names are given out in order, so cards that take turns stay about even.
+/// The EBS card for an attachment, if the instance type has two. Names are assigned in order, so
+/// alternating by name keeps the cards about even.
 pub(super) fn card(instance_type: &str, name: &str) -> Option<i32> {
     let (family, size) = instance_type.split_once('.')?;
     let has_two = match family.get(1..)? {

@@ -1,4 +1,4 @@
-//! EBS on an instance: who the instance is, and which device is which volume.
+//! The node side of the EBS driver: describes this instance, and finds the device of each volume.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use cloud_api::{
     Volume,
 };
 
-use super::limit::{Occupants, max_volumes};
+use super::limit::{UsedSlots, max_volumes};
 use super::options::{LEGACY_XFS, MetadataSource, metadata_sources};
 use super::{
     DRIVER_ZONE, ZONE, class, device_names, is_id, missing, outpost_segments, parameters,
@@ -30,7 +30,7 @@ pub(super) struct Ec2Host {
     legacy_xfs: bool,
 }
 
-struct Facts {
+struct InstanceInfo {
     id: String,
     zone: String,
     instance_type: String,
@@ -75,25 +75,26 @@ impl Ec2Host {
         Err(error.context("AWS_REGION is not set"))
     }
 
-    async fn facts(&self) -> Result<Facts> {
+    async fn instance_info(&self) -> Result<InstanceInfo> {
         let mut error = Error::unready("the Node lacks its providerID or a label");
         for source in &self.sources {
             if *source == MetadataSource::Imds {
-                match self.facts_from_metadata().await {
-                    Ok(facts) => return Ok(facts),
+                match self.info_from_metadata().await {
+                    Ok(instance_info) => return Ok(instance_info),
                     Err(failure) => error = failure,
                 }
-            } else if let Some(facts) = self.facts_from_node(*source) {
-                return Ok(facts);
+            } else if let Some(instance_info) = self.info_from_node(*source) {
+                return Ok(instance_info);
             }
         }
         Err(error.context("neither its Node nor metadata describe this machine"))
     }
 
-    async fn facts_from_metadata(&self) -> Result<Facts> {
+    async fn info_from_metadata(&self) -> Result<InstanceInfo> {
         let metadata = Metadata::new(&self.config, &self.setup, self.sdk.as_ref());
         let id = metadata.get("instance-id").await?;
-        // The mappings are those of the last start, when some of our own may have been attached.
+        // The mappings date from the last boot, when some of our own volumes may have been
+        // attached.
         let ours: Vec<_> =
             device_names::all().filter(|name| name.len() == "/dev/xvdaa".len()).collect();
         let mut volumes = 1;
@@ -110,7 +111,7 @@ impl Ec2Host {
                     .any(|own| own.ends_with(&format!("/{}", name.trim_start_matches("/dev/")))),
             );
         }
-        Ok(Facts {
+        Ok(InstanceInfo {
             zone: metadata.get("placement/availability-zone").await?,
             instance_type: metadata.get("instance-type").await?,
             // Only an instance on an Outpost has this path.
@@ -121,8 +122,8 @@ impl Ec2Host {
         })
     }
 
-    /// For a Pod that cannot reach the metadata service, from what the node controller wrote.
-    fn facts_from_node(&self, source: MetadataSource) -> Option<Facts> {
+    /// Reads the Node's providerID and labels, for a Pod that cannot reach IMDS.
+    fn info_from_node(&self, source: MetadataSource) -> Option<InstanceInfo> {
         let node = &self.options.node;
         let count = |name: &str, otherwise: u32| match source {
             MetadataSource::LabelledNode => {
@@ -130,7 +131,7 @@ impl Ec2Host {
             }
             _ => Some(otherwise),
         };
-        Some(Facts {
+        Some(InstanceInfo {
             id: node.provider_id.as_ref()?.rsplit('/').next()?.to_owned(),
             zone: node.labels.get(ZONE)?.into(),
             instance_type: node.labels.get("node.kubernetes.io/instance-type")?.into(),
@@ -140,8 +141,8 @@ impl Ec2Host {
         })
     }
 
-    /// The text of a file of the kernel's about a block device.
-    fn about(&self, device: &Path, file: &str) -> Option<String> {
+    /// Reads a sysfs attribute of a block device.
+    fn sysfs_attribute(&self, device: &Path, file: &str) -> Option<String> {
         let path =
             self.options.root.join("sys/block").join(device.file_name()?).join("device").join(file);
         Some(fs::read_to_string(path).ok()?.trim().to_owned())
@@ -153,11 +154,12 @@ impl Ec2Host {
         entries.map(|entry| self.options.root.join("dev").join(entry.file_name()))
     }
 
-    /// On Nitro a device tells its volume by its serial number, which is trusted above any name.
-    /// On Xen it has none, and the name that it was attached under is all that there is.
+    /// On Nitro the device's serial number is the volume ID, which is trusted above any name. On
+    /// Xen there is no serial number, so only the attachment's device name identifies it.
     fn device_of(&self, volume: &Volume) -> Result<Option<PathBuf>> {
         let serial = volume.id.replace('-', "");
-        let serial_of = |device: &Path| Some(self.about(device, "serial")?.replace('-', ""));
+        let serial_of =
+            |device: &Path| Some(self.sysfs_attribute(device, "serial")?.replace('-', ""));
         if let Some(device) =
             self.block_devices().find(|device| serial_of(device).as_ref() == Some(&serial))
         {
@@ -186,21 +188,25 @@ impl Ec2Host {
 #[async_trait]
 impl DiskHost for Ec2Host {
     async fn describe(&self) -> Result<Host> {
-        let facts = self.facts().await?;
-        let mut host = Host::new(self.options.node_id.clone().unwrap_or(facts.id));
-        host.place = outpost_segments(&facts.outpost);
-        let segments =
-            [(ZONE, &*facts.zone), (DRIVER_ZONE, &*facts.zone), ("kubernetes.io/os", "linux")];
+        let instance_info = self.instance_info().await?;
+        let mut host = Host::new(self.options.node_id.clone().unwrap_or(instance_info.id));
+        host.place = outpost_segments(&instance_info.outpost);
+        let segments = [
+            (ZONE, &*instance_info.zone),
+            (DRIVER_ZONE, &*instance_info.zone),
+            ("kubernetes.io/os", "linux"),
+        ];
         host.place.extend(segments.map(|(key, value)| (key.into(), value.into())));
         let is_store = |device: &PathBuf| {
-            self.about(device, "model").is_some_and(|model| model.contains("Instance Storage"))
+            self.sysfs_attribute(device, "model")
+                .is_some_and(|model| model.contains("Instance Storage"))
         };
-        let occupants = Occupants {
-            volumes: self.options.reserved_attachments.unwrap_or(facts.volumes),
-            interfaces: facts.interfaces,
+        let used = UsedSlots {
+            volumes: self.options.reserved_attachments.unwrap_or(instance_info.volumes),
+            interfaces: instance_info.interfaces,
             instance_stores: self.block_devices().filter(is_store).count() as u32,
         };
-        host.max_volumes = Some(max_volumes(&facts.instance_type, occupants));
+        host.max_volumes = Some(max_volumes(&instance_info.instance_type, used));
         Ok(host)
     }
 

@@ -6,8 +6,8 @@ use super::{Ebs, class};
 use crate::api::ec2_tags;
 
 impl Ebs {
-    /// Lowers `iops` to the type's maximum. Above what every zone allows, EC2 is asked for
-    /// that by a dry run, which it refuses with that number.
+    /// Caps `iops` at the type's maximum. Above what every zone allows, the zone's maximum is
+    /// parsed from the error of a CreateVolume dry run.
     pub(super) async fn allowed_iops(
         &self,
         kind: &str,

@@ -5,15 +5,14 @@ const BEFORE_NITRO: [&str; 17] = [
     "x1e",
 ];
 
-/// Families before the eighth generation whose volumes have slots of their own.
+/// Families before the eighth generation that have a dedicated EBS attachment limit.
 const DEDICATED: &[&str] = &[
     "c7a", "c7i", "f2", "g6", "g6e", "g6f", "g7", "g7e", "gr6", "gr6f", "hpc7a", "i7i", "i7ie",
     "m7a", "m7i", "p4d", "p4de", "p5", "p5e", "p5en", "p6", "r7a", "r7i", "r7iz", "trn2", "u7i",
     "u7in",
 ];
 
-/// The types that follow no rule, by their number of slots, from which their accelerators and
-/// instance stores have been taken.
+/// The types that follow no rule, by their number of slots after accelerators and instance stores.
 const EXCEPTIONS: &[(u32, &str)] = &[
     (3, "d3.8xlarge d3en.12xlarge"),
     (9, "g5.48xlarge"),
@@ -65,16 +64,16 @@ const EXCEPTIONS: &[(u32, &str)] = &[
     (128, "m8azn.24xlarge x8aedz.24xlarge x8i.64xlarge"),
 ];
 
-/// What takes up an instance's slots, beside the driver's volumes.
+/// What uses an instance's attachment slots, other than the driver's volumes.
 #[derive(Clone, Copy)]
-pub(super) struct Occupants {
+pub(super) struct UsedSlots {
     /// The root volume and any others that are not the driver's.
     pub volumes: u32,
     pub interfaces: u32,
     pub instance_stores: u32,
 }
 
-pub(super) fn max_volumes(instance_type: &str, occupants: Occupants) -> u32 {
+pub(super) fn max_volumes(instance_type: &str, used: UsedSlots) -> u32 {
     let (series, size) = instance_type.split_once('.').unwrap_or((instance_type, ""));
     let family = series.split('-').next().unwrap_or(series);
     let generation = family.chars().find_map(|c| c.to_digit(10)).unwrap_or(0);
@@ -87,11 +86,10 @@ pub(super) fn max_volumes(instance_type: &str, occupants: Occupants) -> u32 {
         listed.unwrap_or(dedicated_slots(size))
     } else {
         // Network interfaces and NVMe disks share these slots with volumes.
-        let usual =
-            if size == "metal" { 31 } else { 27u32.saturating_sub(occupants.instance_stores) };
-        listed.unwrap_or(usual).saturating_sub(occupants.interfaces.saturating_sub(1))
+        let usual = if size == "metal" { 31 } else { 27u32.saturating_sub(used.instance_stores) };
+        listed.unwrap_or(usual).saturating_sub(used.interfaces.saturating_sub(1))
     };
-    slots.saturating_sub(occupants.volumes).max(1)
+    slots.saturating_sub(used.volumes).max(1)
 }
 
 fn dedicated_slots(size: &str) -> u32 {
@@ -112,7 +110,7 @@ mod tests {
 
     #[test]
     fn interfaces_and_instance_stores_count_only_where_slots_are_shared() {
-        let busy = Occupants { volumes: 2, interfaces: 3, instance_stores: 1 };
+        let busy = UsedSlots { volumes: 2, interfaces: 3, instance_stores: 1 };
         let limits =
             ["m5d.large", "m4.large", "m7i.large", "m8g.16xlarge", "g5.48xlarge", "d3.8xlarge"];
         assert_eq!(limits.map(|kind| max_volumes(kind, busy)), [22, 37, 30, 46, 5, 1]);

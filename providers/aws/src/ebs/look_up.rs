@@ -1,4 +1,4 @@
-//! Finds volumes and instances. Questions that are in flight together share one call.
+//! Looks up volumes and instances. Concurrent lookups are batched into one call.
 
 use std::time::Duration;
 
@@ -7,25 +7,25 @@ use cloud_api::{Error, ErrorKind, Result};
 use cloud_kit::{MergedWrite, Writer};
 use tokio::time::Instant;
 
-use super::memory::pause;
+use super::recent_writes::pause;
 use super::tags::VOLUME_NAME;
 use super::{Ebs, is_id, missing};
 use crate::api::{FILTER_VALUES, Tolerate, filter, from_ec2_tags};
 
 const BY_ID: &str = "volume-id";
-/// How long one call looks for a resource that reads do not show yet.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// How long one call polls for a resource that reads do not show yet.
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// The resource of each is the name of a filter, and a request is one value for it.
+/// Batchers whose key is the name of a filter, and whose requests are values for that filter.
 #[derive(Default)]
 pub(super) struct LookUps {
     volumes: Writer<String, Vec<Volume>>,
     instances: Writer<String, Vec<Instance>>,
 }
 
-/// The larger a burst is, the longer the next is gathered.
-fn spacing(questions: usize) -> Duration {
-    Duration::from_millis((150 + 10 * questions as u64).min(2000))
+/// The delay before the next batch, which grows with the size of this one.
+fn spacing(lookups: usize) -> Duration {
+    Duration::from_millis((150 + 10 * lookups as u64).min(2000))
 }
 
 fn answers<T: Clone>(
@@ -64,8 +64,8 @@ impl MergedWrite<String, Vec<Volume>> for Ebs {
         false
     }
 
-    fn spacing(&self, questions: usize) -> Duration {
-        spacing(questions)
+    fn spacing(&self, lookups: usize) -> Duration {
+        spacing(lookups)
     }
 }
 
@@ -89,8 +89,8 @@ impl MergedWrite<String, Vec<Instance>> for Ebs {
         false
     }
 
-    fn spacing(&self, questions: usize) -> Duration {
-        spacing(questions)
+    fn spacing(&self, lookups: usize) -> Duration {
+        spacing(lookups)
     }
 }
 
@@ -99,7 +99,7 @@ pub(super) fn is_gone(volume: &Volume) -> bool {
 }
 
 impl Ebs {
-    /// What `read` finds. [`ErrorKind::NotFound`] is never the result of a read that lags.
+    /// Polls `read` until it finds the resource. A stale read never gives [`ErrorKind::NotFound`].
     pub(super) async fn shown<T, F>(
         &self,
         prefix: &str,
@@ -110,14 +110,14 @@ impl Ebs {
         F: Future<Output = Result<Option<T>>>,
     {
         let started = Instant::now();
-        if !is_id(prefix, id) || self.memory.deleted.contains(id, started) {
+        if !is_id(prefix, id) || self.recent_writes.deleted.contains(id, started) {
             return Err(missing(id));
         }
-        while started.elapsed() < PATIENCE {
+        while started.elapsed() < VISIBILITY_TIMEOUT {
             let began = Instant::now();
             match read().await? {
                 Some(found) => return Ok(found),
-                None if self.memory.is_surely_absent(id, began) => return Err(missing(id)),
+                None if self.recent_writes.is_surely_absent(id, began) => return Err(missing(id)),
                 None => pause(started).await,
             }
         }
@@ -136,11 +136,12 @@ impl Ebs {
 
     /// The oldest volume that was created under this name.
     pub(super) async fn named(&self, name: &str) -> Result<Option<Volume>> {
-        let (filter, began) = (format!("tag:{VOLUME_NAME}"), Instant::now());
+        let filter = format!("tag:{VOLUME_NAME}");
+        let began = Instant::now();
         let mut volumes = self.look_ups.volumes.submit(&filter, name.into(), self).await?;
         volumes.retain(|volume| {
             let id = volume.volume_id().unwrap_or_default();
-            !is_gone(volume) && !self.memory.deleted.contains(id, began)
+            !is_gone(volume) && !self.recent_writes.deleted.contains(id, began)
         });
         Ok(volumes.into_iter().min_by_key(|volume| volume.create_time))
     }

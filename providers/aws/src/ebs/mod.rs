@@ -3,16 +3,16 @@
 mod attach;
 mod class;
 mod create;
+mod create_call;
 mod device_names;
 mod host;
 mod iops;
 mod limit;
 mod look_up;
-mod memory;
 mod modify;
 mod options;
-mod order;
 mod parameters;
+mod recent_writes;
 mod snapshot_class;
 mod snapshots;
 mod tags;
@@ -30,8 +30,8 @@ use cloud_api::{
 use cloud_kit::VolumeLocks;
 
 use self::look_up::LookUps;
-use self::memory::Memory;
 use self::parameters::AWAIT_INITIALIZATION;
+use self::recent_writes::RecentWrites;
 use self::tags::TagPolicy;
 use crate::api::{Api, Apis, EBS_METRICS, Tolerate, text};
 use crate::config::Config;
@@ -75,8 +75,8 @@ impl StorageDriver for Driver {
         Ok(Arc::new(Ebs {
             ec2: ec2.for_ebs(flags.text(&options::USER_AGENT), deprecated_metrics),
             tags: TagPolicy::new(cluster_id, options.extra_tags.clone(), only_warns)?,
-            memory: Memory::new(setup.read_lag),
-            creations: order::Creations::new(setup.read_lag),
+            recent_writes: RecentWrites::new(setup.read_lag),
+            creations: create_call::Creations::new(setup.read_lag),
             attachments: attach::Attachments::new(setup.read_lag),
             modifications: modify::Modifications::new(setup.read_lag),
             snapshots: snapshots::Snapshots::new(setup.read_lag),
@@ -94,14 +94,14 @@ impl StorageDriver for Driver {
 struct Ebs {
     ec2: Api<aws_sdk_ec2::Client>,
     tags: TagPolicy,
-    memory: Memory,
-    creations: order::Creations,
+    recent_writes: RecentWrites,
+    creations: create_call::Creations,
     attachments: attach::Attachments,
     modifications: modify::Modifications,
     snapshots: snapshots::Snapshots,
     look_ups: LookUps,
     locks: VolumeLocks,
-    /// Where a volume goes that may be anywhere.
+    /// The zone for volumes without topology requirements.
     zone: tokio::sync::OnceCell<String>,
 }
 
@@ -123,7 +123,7 @@ fn refuse_node_local(id: &str) -> Result<()> {
     Ok(())
 }
 
-/// Gives EC2's refusals the kind that they have for a volume.
+/// Maps EC2's error codes to the error kinds that CSI needs.
 fn classify(error: Error) -> Error {
     let Some(code) = error.code().filter(|_| error.kind() == ErrorKind::Unready) else {
         return error;
@@ -140,8 +140,8 @@ fn classify(error: Error) -> Error {
     Error::new(kind, error.to_string()).with_code(code)
 }
 
-/// What a failed deletion comes to, given a later look for its resource. One that is being
-/// deleted refuses another deletion, and one that is gone has no tag to satisfy a policy.
+/// Turns a failed deletion into a success if `look` finds the resource gone. EC2 rejects deleting
+/// one that is being deleted, and a tag-based IAM policy denies deleting one that is gone.
 async fn unless_gone<T>(error: Error, look: impl Future<Output = Result<T>>) -> Result<()> {
     if !matches!(error.code(), Some("IncorrectState" | "UnauthorizedOperation")) {
         return Err(classify(error));
@@ -161,7 +161,8 @@ fn gib(size: Option<i32>) -> u64 {
     size.unwrap_or(0).unsigned_abs().into()
 }
 
-/// The segments of an Outpost, such as `arn:aws:outposts:us-west-2:111111111111:outpost/op-1`.
+/// The topology segments of an Outpost ARN, such as
+/// `arn:aws:outposts:us-west-2:111111111111:outpost/op-1`.
 fn outpost_segments(arn: &str) -> Values {
     let parts: Vec<_> = arn.split([':', '/']).collect();
     let [_, partition, _, region, account, _, id] = parts[..] else { return Values::new() };
@@ -207,7 +208,7 @@ impl Disks for Ebs {
             if let Err(error) = sent.await.tolerate("InvalidVolume.NotFound") {
                 unless_gone(error, self.existing(id)).await?;
             }
-            self.memory.deleted.insert(id);
+            self.recent_writes.deleted.insert(id);
             Ok(())
         };
         self.locks.deleting(id, delete).await

@@ -1,5 +1,5 @@
-//! Grows and modifies volumes. EC2 lets a volume change only now and then, so a resize and a
-//! change of attributes that arrive together go in one request.
+//! Expands and modifies volumes. EC2 limits how often a volume can be modified, so a resize and a
+//! change of attributes that arrive together are merged into one request.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -12,15 +12,15 @@ use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep};
 
 use super::class::{self, Performance};
-use super::memory::{Recent, pause};
 use super::parameters::{ATTRIBUTES, UNTAG};
+use super::recent_writes::{Recent, pause};
 use super::{Ebs, gib, signed, tags};
 use crate::api::{ec2_tags, filter, from_ec2_tags, may_have_worked, text};
 
 const MERGE_WINDOW: Duration = Duration::from_secs(2);
 const DEADLINE: Duration = Duration::from_secs(5 * 60);
 
-/// What the calls in flight want of one volume.
+/// The merged changes that the calls in flight request for one volume.
 #[derive(Default)]
 struct Wanted {
     gib: u64,
@@ -29,9 +29,9 @@ struct Wanted {
 
 /// A volume as this process knows it.
 #[derive(Clone)]
-struct Known {
+struct KnownVolume {
     volume: Volume,
-    /// Whether it is sure to be like that now. Otherwise it rests on a read that may lag.
+    /// Whether it is certainly current. Otherwise it comes from a read that may be stale.
     is_current: bool,
     /// What this process's last modification has set, whatever reads show.
     applied: Performance,
@@ -40,13 +40,14 @@ struct Known {
 pub(super) struct Modifications {
     wanted: parking_lot::Mutex<HashMap<String, Weak<Mutex<Wanted>>>>,
     /// Each volume as this process's last modification left it.
-    own: Overlay<String, Known>,
+    own: Overlay<String, KnownVolume>,
     retagged: Recent,
 }
 
 impl Modifications {
     pub fn new(read_lag: Duration) -> Self {
-        let (own, retagged) = (Overlay::new(read_lag), Recent::new(read_lag));
+        let own = Overlay::new(read_lag);
+        let retagged = Recent::new(read_lag);
         Self { wanted: parking_lot::Mutex::default(), own, retagged }
     }
 
@@ -63,8 +64,8 @@ fn kind(volume: &Volume) -> &str {
     volume.volume_type().map_or("", VolumeType::as_str)
 }
 
-/// A read of the volume, with this process's own modifications over it.
-async fn observe(ebs: &Ebs, id: &str) -> Result<Known> {
+/// A read of the volume, corrected with this process's recent modifications.
+async fn observe(ebs: &Ebs, id: &str) -> Result<KnownVolume> {
     let began = Instant::now();
     let volume = ebs.existing(id).await?;
     let is_current = match ebs.modifications.own.view(&id.into(), None, began) {
@@ -72,15 +73,18 @@ async fn observe(ebs: &Ebs, id: &str) -> Result<Known> {
             own.volume.tags = volume.tags;
             return Ok(own);
         }
-        Observed::Absent => ebs.memory.shows_former_writes(id, ebs.memory.started, began),
+        Observed::Absent => {
+            ebs.recent_writes.shows_former_writes(id, ebs.recent_writes.started, began)
+        }
         _ => false,
     };
-    Ok(Known { volume, is_current, applied: Performance::default() })
+    Ok(KnownVolume { volume, is_current, applied: Performance::default() })
 }
 
 pub(super) async fn grow(ebs: &Ebs, id: &str, size: Size) -> Result<u64> {
     let volume = observe(ebs, id).await?.volume;
-    let (present, largest) = (gib(volume.size), *class::sizes(kind(&volume)).end());
+    let present = gib(volume.size);
+    let largest = *class::sizes(kind(&volume)).end();
     let gib =
         if size.least > Some(present) { size.choose(present, present..=largest)? } else { present };
     merge(ebs, id, |wanted| wanted.gib = gib).await.map(|()| gib)
@@ -94,7 +98,7 @@ pub(super) async fn modify(ebs: &Ebs, id: &str, attributes: &Values) -> Result<(
     attributes.all(&UNTAG).try_for_each(tags::check)?;
 
     let began = Instant::now();
-    let Known { volume, is_current, .. } = observe(ebs, id).await?;
+    let KnownVolume { volume, is_current, .. } = observe(ebs, id).await?;
     let new_kind = performance.kind.unwrap_or(kind(&volume));
     if performance.iops.is_some()
         && class::has_fixed_iops(new_kind)
@@ -127,8 +131,8 @@ pub(super) async fn modify(ebs: &Ebs, id: &str, attributes: &Values) -> Result<(
     merge(ebs, id, |wanted| wanted.performance = performance).await
 }
 
-/// Adds to what is wanted of the volume, waits for another call to do likewise, and applies it all.
-/// The second to get its turn finds nothing left to do.
+/// Adds to the volume's requested changes, waits for another call to add its own, and applies them
+/// all. The second call to get the lock finds nothing left to do.
 async fn merge(ebs: &Ebs, id: &str, add: impl FnOnce(&mut Wanted)) -> Result<()> {
     let wanted = ebs.modifications.wanted_of(id);
     add(&mut *wanted.lock().await);
@@ -138,18 +142,19 @@ async fn merge(ebs: &Ebs, id: &str, add: impl FnOnce(&mut Wanted)) -> Result<()>
     await_modification(ebs, id, None).await?;
     let started = Instant::now();
     loop {
-        let Known { volume, is_current, applied } = observe(ebs, id).await?;
+        let KnownVolume { volume, is_current, applied } = observe(ebs, id).await?;
         let change = Change::of(ebs, &volume, &wanted).await;
         let changed = change.applied_to(&volume);
         if changed != volume {
-            let after = Known { volume: changed, is_current, applied: wanted.performance.clone() };
-            // A read that lags may show less than the size, which EC2 then refuses as shrinking.
+            let after =
+                KnownVolume { volume: changed, is_current, applied: wanted.performance.clone() };
+            // A stale read may show too small a size, and EC2 then rejects the request as a shrink.
             return send(ebs, id, &change, after).await.map_err(|error| match error.code() {
                 Some("InvalidParameterValue") if !is_current => Error::transient(error.to_string()),
                 _ => error,
             });
         }
-        // A size is never undone, but a read may show a type or a speed that has been.
+        // A size never shrinks, but a stale read may show a type or IOPS that has since changed.
         if is_current || [applied, Performance::default()].contains(&wanted.performance) {
             return Ok(());
         }
@@ -193,7 +198,7 @@ impl Change {
     }
 }
 
-async fn send(ebs: &Ebs, id: &str, change: &Change, after: Known) -> Result<()> {
+async fn send(ebs: &Ebs, id: &str, change: &Change, after: KnownVolume) -> Result<()> {
     let pending = ebs.modifications.own.begin(id.into(), Some(after.clone()));
     let sent = ebs.ec2.call("ModifyVolume", |c| {
         let modify = c.modify_volume().volume_id(id).set_size(change.size);
@@ -219,12 +224,12 @@ async fn send(ebs: &Ebs, id: &str, change: &Change, after: Known) -> Result<()> 
     Ok(())
 }
 
-/// Waits while the volume's last modification is not in effect yet, and says why if it failed.
-/// With `began`, in seconds by EC2's clock, it waits for that one: its record may appear late, and
-/// an older one may stand in for it.
+/// Waits until the volume's last modification is in effect, and returns the reason if it failed.
+/// With `began`, in seconds by EC2's clock, it waits for that modification: its record may appear
+/// late, and reads may show an older one until then.
 async fn await_modification(ebs: &Ebs, id: &str, began: Option<i64>) -> Result<Option<String>> {
     let started = Instant::now();
-    while started.elapsed() < DEADLINE + ebs.memory.read_lag {
+    while started.elapsed() < DEADLINE + ebs.recent_writes.read_lag {
         let modifications = ebs.ec2.list(
             "DescribeVolumesModifications",
             |c, token| {

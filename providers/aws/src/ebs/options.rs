@@ -10,7 +10,7 @@ const METADATA_SOURCES: Setting = Setting::new(
     "metadata-sources",
     "a list of imds, kubernetes and metadata-labeler",
     "imds,kubernetes",
-    "Where the instance and its region are learnt from, in order",
+    "The sources of instance and region metadata, in order",
 );
 pub(super) const USER_AGENT: Setting = Setting::new(
     "user-agent-extra",

@@ -1,4 +1,4 @@
-//! The keys of storage classes for EBS.
+//! The StorageClass parameters for EBS.
 
 use cloud_api::Setting;
 
@@ -34,13 +34,13 @@ pub(super) const INITIALIZATION_RATE: Setting = Setting::new(
     "volumeInitializationRate",
     NUMBER,
     "",
-    "MiB/s at which a restored volume is filled",
+    "MiB/s at which a restored volume is initialized",
 );
 pub(super) const AWAIT_INITIALIZATION: Setting = Setting::new(
     "blockAttachUntilInitialized",
     SWITCH,
     "false",
-    "Hold Pods back until a restored volume is filled",
+    "Delay the attach until a restored volume is fully initialized",
 );
 pub(super) const TAGS: Setting = Setting::new(
     "tagSpecification*",

@@ -1,4 +1,4 @@
-//! What a VolumeSnapshotClass asks for beyond the snapshot: fast restores and a lock.
+//! The VolumeSnapshotClass options that need further calls: fast snapshot restore and a lock.
 
 use aws_sdk_ec2::primitives::{DateTime, DateTimeFormat};
 use cloud_api::{Error, Parameters, Result};
@@ -45,7 +45,7 @@ impl SnapshotClass {
         !self.fast_zones.is_empty() || self.lock_mode.is_some()
     }
 
-    /// Turns on fast restores and locks the snapshot. Both can be repeated.
+    /// Enables fast snapshot restore and locks the snapshot. Both calls are idempotent.
     pub async fn apply(&self, ebs: &Ebs, id: &str) -> Result<()> {
         if !self.fast_zones.is_empty() {
             let sent = ebs.ec2.call("EnableFastSnapshotRestores", |c| {

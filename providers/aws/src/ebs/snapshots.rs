@@ -9,15 +9,15 @@ use cloud_kit::{Observed, Overlay};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::memory::pause;
 use super::parameters::SNAPSHOT;
+use super::recent_writes::pause;
 use super::snapshot_class::SnapshotClass;
 use super::tags::SNAPSHOT_NAME;
 use super::{Ebs, gib, is_id, missing, unless_gone};
 use crate::api::{Tolerate, ec2_tags, filter, may_have_worked, of_unknown_outcome, text};
 
 pub(super) struct Snapshots {
-    /// This process's own, by name. `None` until EC2 has answered.
+    /// The snapshots that this process has recently taken, by name. `None` until EC2 has answered.
     own: Overlay<String, Option<Snapshot>>,
     /// The ids of those that it has locked or given fast restores.
     configured: Mutex<HashSet<String>>,
@@ -62,7 +62,9 @@ async fn describe(
         (page.snapshots.unwrap_or_default(), page.next_token)
     });
     let mut found = read.await?;
-    found.retain(|it| !ebs.memory.deleted.contains(it.snapshot_id().unwrap_or_default(), began));
+    found.retain(|it| {
+        !ebs.recent_writes.deleted.contains(it.snapshot_id().unwrap_or_default(), began)
+    });
     Ok(found)
 }
 
@@ -93,14 +95,15 @@ pub(super) async fn take(ebs: &Ebs, name: &str, id: &str, parameters: &Values) -
     if !is_id("vol", id) {
         return Err(missing(id));
     }
-    // The snapshotter forgets a snapshot after a final error, so none is given while one may exist.
+    // The snapshotter leaks a snapshot after a final error, so none is returned while one may
+    // exist.
     let taken = match named(ebs, name, id).await.map_err(|error| of_unknown_outcome(&error))? {
         Some(Ok(found)) => found,
         Some(Err(failure)) => return Err(failure),
         None => create(ebs, name, id, &tags, &class).await?,
     };
     if taken.source != id {
-        let message = format!("the snapshot of this name is of {}", taken.source);
+        let message = format!("a snapshot of this name exists, and its source is {}", taken.source);
         return Err(Error::new(ErrorKind::AlreadyExists, message));
     }
     if class.has_work() && !ebs.snapshots.configured.lock().contains(&taken.id) {
@@ -110,8 +113,8 @@ pub(super) async fn take(ebs: &Ebs, name: &str, id: &str, parameters: &Values) -
     Ok(taken)
 }
 
-/// The snapshot of this name, or why it has failed. CreateSnapshot takes no token, so it is looked
-/// for as long as this process or the one before it may have taken it unseen.
+/// The snapshot of this name, or why it has failed. CreateSnapshot has no idempotency token, so
+/// this polls for as long as a stale read may hide one that this or the previous process took.
 async fn named(ebs: &Ebs, name: &str, id: &str) -> Result<Option<Result<Snapshot>>> {
     let started = Instant::now();
     loop {
@@ -120,14 +123,17 @@ async fn named(ebs: &Ebs, name: &str, id: &str) -> Result<Option<Result<Snapshot
         let found = describe(ebs, Some(by_name), true).await?;
         if let Some(found) = found.iter().min_by_key(|found| found.start_time) {
             if found.state() == Some(&SnapshotState::Error) {
-                let (id, why) = (text(found.snapshot_id()), text(found.state_message()));
+                let id = text(found.snapshot_id());
+                let why = text(found.state_message());
                 return Ok(Some(Err(Error::unready(format!("{id} failed: {why}")))));
             }
             return Ok(Some(Ok(snapshot(found))));
         }
         match ebs.snapshots.own.view(&name.into(), None, began) {
             Observed::Settled(Some(own)) => return Ok(Some(Ok(own))),
-            Observed::Absent if ebs.memory.shows_former_writes(id, ebs.memory.started, began) => {
+            Observed::Absent
+                if ebs.recent_writes.shows_former_writes(id, ebs.recent_writes.started, began) =>
+            {
                 return Ok(None);
             }
             _ => pause(started).await,
@@ -184,7 +190,7 @@ pub(super) async fn delete(ebs: &Ebs, id: &str) -> Result<()> {
     if let Err(error) = deleted.tolerate("InvalidSnapshot.NotFound") {
         unless_gone(error, existing(ebs, id)).await?;
     }
-    ebs.memory.deleted.insert(id);
+    ebs.recent_writes.deleted.insert(id);
     ebs.snapshots.configured.lock().remove(id);
     for (name, own) in ebs.snapshots.own.view_all(.., BTreeMap::new(), Instant::now()) {
         if own.versions().flatten().any(|snapshot| snapshot.id == id) {

@@ -79,7 +79,7 @@ pub(super) fn check(key: &str) -> Result<()> {
     if reserved { Err(Error::invalid(format!("the tag key {key:?} is reserved"))) } else { Ok(()) }
 }
 
-/// Checks the tags of a class, as far as that can be done without a claim.
+/// Validates the tags of a class, as far as that can be done without a PVC.
 pub(super) fn check_class(parameters: &Parameters) -> Result<()> {
     parameters.all(&TAGS).try_for_each(|text| specified(text, parameters).map(drop))
 }
@@ -90,7 +90,7 @@ fn filled(text: &str, parameters: &Parameters) -> Result<(String, String)> {
     specified(text, parameters)?.ok_or_else(lacking)
 }
 
-/// `None` if the template does not suit this claim's names.
+/// `None` if the template does not apply to this PVC's names.
 fn specified(text: &str, parameters: &Parameters) -> Result<Option<(String, String)>> {
     let (key, value) = text.split_once('=').ok_or_else(|| TAGS.refuse(text))?;
     match (fill(key.trim(), parameters), fill(value.trim(), parameters)) {
@@ -102,7 +102,7 @@ fn specified(text: &str, parameters: &Parameters) -> Result<Option<(String, Stri
     }
 }
 
-/// The tags by which a volume remembers its ratio of IOPS to size.
+/// The tags that record a volume's ratio of IOPS to size.
 pub(super) fn of_ratio(performance: &Performance) -> Tags {
     let ratio = performance.iops_per_gib.map(|ratio| (RATIO.into(), ratio.to_string()));
     ratio

@@ -14,9 +14,9 @@ const FIELDS: [(&str, &str); 6] = [
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Problem {
-    /// The template is wrong for every claim.
+    /// The template is invalid for every PVC.
     Unsupported(String),
-    /// It asks for a part that this claim's names lack.
+    /// It uses an index or a range that this PVC's names do not have.
     OutOfRange,
 }
 
@@ -25,7 +25,8 @@ fn unsupported(what: &str) -> Problem {
 }
 
 pub(super) fn fill(template: &str, parameters: &Parameters) -> Result<String, Problem> {
-    let (mut filled, mut rest) = (String::new(), template);
+    let mut filled = String::new();
+    let mut rest = template;
     while let Some((before, action)) = rest.split_once("{{") {
         let (value, after) = pipeline(action, parameters)?;
         filled.extend([before, &value]);
@@ -36,7 +37,9 @@ pub(super) fn fill(template: &str, parameters: &Parameters) -> Result<String, Pr
 
 /// The value of the action at the start of `text`, and what follows its `}}`.
 fn pipeline<'a>(mut text: &'a str, parameters: &Parameters) -> Result<(String, &'a str), Problem> {
-    let (mut function, mut arguments, mut piped) = (None, Vec::new(), None);
+    let mut function = None;
+    let mut arguments = Vec::new();
+    let mut piped = None;
     loop {
         text = text.trim_start();
         if let Some(rest) = text.strip_prefix('|').or(text.strip_prefix("}}")) {

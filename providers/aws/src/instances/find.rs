@@ -12,10 +12,12 @@ use crate::account::{Account, Site};
 
 /// For each Node its machine, or `None` if that is certainly gone.
 pub(crate) async fn find(account: &Account, nodes: &[Arc<Node>]) -> Vec<Result<Option<Machine>>> {
-    let Account { apis, site, directory, .. } = account;
+    let Account { apis, site, instance_cache, .. } = account;
     let began = Instant::now();
     let locators: Vec<_> = nodes.iter().map(|node| Locator::of(node, &site.region)).collect();
-    let (mut ids, mut names, mut ips) = (Vec::new(), Vec::new(), Vec::new());
+    let mut ids = Vec::new();
+    let mut names = Vec::new();
+    let mut ips = Vec::new();
     for locator in locators.iter().flatten().cloned() {
         match locator {
             Locator::Id(id) => ids.push(id),
@@ -39,7 +41,7 @@ pub(crate) async fn find(account: &Account, nodes: &[Arc<Node>]) -> Vec<Result<O
     let answer = |(node, locator): (&Arc<Node>, Result<Locator>)| match locator? {
         Locator::Id(id) => {
             let read = by_id.as_ref().map_err(Error::clone)?.get(&id);
-            let listed = directory.note(&id, read.cloned(), began);
+            let listed = instance_cache.note(&id, read.cloned(), began);
             match listed.machine {
                 Some(machine) => Ok((machine.state != "terminated").then(|| (*machine).clone())),
                 None if !is_instance_id(&id) => Err(unknown(&node.name)),
@@ -53,8 +55,9 @@ pub(crate) async fn find(account: &Account, nodes: &[Arc<Node>]) -> Vec<Result<O
         Locator::PrivateName(name) => {
             let namesakes = by_name.as_ref().map_err(Error::clone)?.get(&name);
             let chosen = choose(site, &name, namesakes.map_or(&[], Vec::as_slice))?;
-            Ok(chosen
-                .inspect(|machine| drop(directory.note(&machine.id, Some(machine.clone()), began))))
+            Ok(chosen.inspect(|machine| {
+                drop(instance_cache.note(&machine.id, Some(machine.clone()), began))
+            }))
         }
         Locator::Fargate(ip) => {
             let task = tasks.as_ref().map_err(Error::clone)?.iter().find(|task| task.id == ip);
@@ -64,7 +67,7 @@ pub(crate) async fn find(account: &Account, nodes: &[Arc<Node>]) -> Vec<Result<O
     nodes.iter().zip(locators).map(answer).collect()
 }
 
-/// Private names repeat across VPCs, so only the cluster's own instances count.
+/// Private DNS names repeat across VPCs, so only instances with the cluster tag count.
 fn choose(site: &Site, name: &str, namesakes: &[Machine]) -> Result<Option<Machine>> {
     let ours: Vec<_> = namesakes.iter().filter(|m| site.cluster.marks(&m.tags)).collect();
     match (ours.as_slice(), namesakes.iter().find(|machine| machine.vpc == site.vpc)) {

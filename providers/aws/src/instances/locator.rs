@@ -1,4 +1,4 @@
-//! How a Node names its machine: by providerID, or failing that by its own name.
+//! Identifies a Node's instance: by providerID, or else by the Node's name.
 
 use std::net::Ipv4Addr;
 
@@ -60,7 +60,7 @@ fn fargate(name: &str) -> Option<Locator> {
     rest.parse().ok().or_else(|| embedded_ip(rest)).map(|ip| Locator::Fargate(ip.to_string()))
 }
 
-/// Whether EC2 itself gives names like this one in `region`. Only then does a name that is not
+/// Whether the name has the form that EC2 assigns in `region`. Only then does a name that is not
 /// found mean that the instance is gone: under a custom domain, a live one is not found either.
 pub(super) fn is_ec2_name(name: &str, region: &str) -> bool {
     let domain = match region {

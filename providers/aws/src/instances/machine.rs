@@ -21,7 +21,7 @@ pub(crate) struct Machine {
     pub groups: Vec<String>,
     pub tags: Tags,
     pub checks_source: bool,
-    /// The primary interface, if there are several. EC2 then wants it named in place of the instance.
+    /// The primary ENI, if there are several. EC2 then requires it in place of the instance ID.
     pub primary_of_several: Option<String>,
     ipv4: Vec<Address>,
     ipv6: Vec<Address>,

@@ -1,7 +1,7 @@
 //! The machines behind Nodes.
 
-mod directory;
 mod find;
+mod instance_cache;
 mod locator;
 mod machine;
 mod tags;
@@ -14,21 +14,21 @@ use cloud_api::{Instance, Instances, Lookup, Node, Purpose, Result};
 use cloud_kit::Overlay;
 use futures::{StreamExt, stream};
 
-pub(crate) use self::directory::{Directory, Listed};
 pub(crate) use self::find::find;
+pub(crate) use self::instance_cache::{CachedInstance, InstanceCache};
 pub(crate) use self::locator::Locator;
 pub(crate) use self::machine::{Machine, by_id};
 use self::topology::Topology;
 use crate::account::Account;
 use crate::api::FILTER_VALUES;
 
-/// The SDK's description of an instance is many times the size of what we keep of it.
+/// Limits memory: the SDK's description of an instance is many times larger than what we keep.
 const CHUNKS_AT_ONCE: usize = 2;
 
 pub(crate) struct Ec2Instances {
     account: Arc<Account>,
     topology: Topology,
-    /// This process's own tags, by instance and key.
+    /// This process's recent tag writes, by instance and key.
     tags: Overlay<(String, String), String>,
 }
 

@@ -20,7 +20,7 @@ enum Edit {
 }
 
 impl Ec2Instances {
-    /// The change to one instance, unless it is sure to be as wanted.
+    /// The change to one instance, unless its tags are certainly up to date.
     fn plan(&self, machine: &Machine, tags: &Tags, edit: Edit, began: Instant) -> Option<Change> {
         let mut change = Change::new(Action::Update, "instance tags", &machine.id);
         let mut needed = false;
@@ -67,7 +67,7 @@ impl Ec2Instances {
         }
         let mut failures = HashMap::new();
         for ids in due.chunks(RESOURCES_PER_CALL) {
-            // One instance can spoil the call, and AWS does not say which.
+            // One instance can fail the whole call, and AWS does not say which.
             let is_refusal = |error: &Error| {
                 matches!(
                     error.kind(),
@@ -100,7 +100,8 @@ impl Ec2Instances {
             pending.push((self.tags.begin((id.clone(), key.clone()), new.clone()), new));
         }
         let ec2 = &self.account.apis.ec2;
-        let (ids, tags) = (|| Some(ids.clone()), || Some(ec2_tags(tags)));
+        let ids = || Some(ids.clone());
+        let tags = || Some(ec2_tags(tags));
         if edit == Edit::Add {
             ec2.call("CreateTags", |c| {
                 c.create_tags().set_resources(ids()).set_tags(tags()).send()

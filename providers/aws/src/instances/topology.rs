@@ -15,15 +15,15 @@ use crate::api::{Apis, text};
 const ZONE_ID: &str = "topology.k8s.aws/zone-id";
 const LAYER: &str = "topology.k8s.aws/network-node-layer-";
 const IDS_PER_CALL: usize = 100;
-const MEMORY: Duration = Duration::from_secs(24 * 3600);
-/// Stands for all instances in [`Topology::futile`].
+const UNAVAILABLE_TTL: Duration = Duration::from_secs(24 * 3600);
+/// The key for all instances in [`Topology::unavailable`].
 const ALL: &str = "";
 
 #[derive(Default)]
 pub(super) struct Topology {
     zone_ids: tokio::sync::Mutex<HashMap<String, String>>,
-    /// Since when it is no use asking about a type, an instance or [`ALL`].
-    futile: Mutex<HashMap<String, Instant>>,
+    /// Since when a type, an instance or [`ALL`] is known to have no topology.
+    unavailable: Mutex<HashMap<String, Instant>>,
 }
 
 impl Topology {
@@ -36,7 +36,8 @@ impl Topology {
         let lacking = |label: &str| -> Vec<&Machine> {
             nodes.iter().filter(|(node, _)| !node.labels.contains_key(label)).map(|n| n.1).collect()
         };
-        let (no_zone, no_layers) = (lacking(ZONE_ID), lacking(&format!("{LAYER}1")));
+        let no_zone = lacking(ZONE_ID);
+        let no_layers = lacking(&format!("{LAYER}1"));
         let (zone_ids, layers) =
             futures::join!(self.zone_ids(&account.apis, &no_zone), self.layers(account, no_layers));
         let labels = |node: &Node, machine: &Machine| {
@@ -74,24 +75,25 @@ impl Topology {
         let key =
             |machine: &Machine| if needs(machine) { machine.id.clone() } else { type_of(machine) };
         {
-            let mut futile = self.futile.lock();
-            futile.retain(|_, since| since.elapsed() < MEMORY);
-            let asked = |m: &Machine| futile.contains_key(ALL) || futile.contains_key(&key(m));
+            let mut unavailable = self.unavailable.lock();
+            unavailable.retain(|_, since| since.elapsed() < UNAVAILABLE_TTL);
+            let asked =
+                |m: &Machine| unavailable.contains_key(ALL) || unavailable.contains_key(&key(m));
             machines.retain(|machine| !machine.is_fargate() && !asked(machine));
         }
         let chunks: Vec<_> = machines.chunks(IDS_PER_CALL).collect();
         let reads: Vec<_> = chunks.iter().map(|chunk| read(&account.apis, chunk)).collect();
         let mut layers = HashMap::new();
         for (chunk, answer) in chunks.iter().zip(join_all(reads).await) {
-            let mut futile = self.futile.lock();
+            let mut unavailable = self.unavailable.lock();
             match answer {
                 Ok(found) => {
                     let missing = chunk.iter().filter(|machine| !found.contains_key(&machine.id));
-                    futile.extend(missing.map(|machine| (key(machine), Instant::now())));
+                    unavailable.extend(missing.map(|machine| (key(machine), Instant::now())));
                     layers.extend(found.into_iter().map(|(id, nodes)| (id, Ok(nodes))));
                 }
                 Err(error) if is_refusal(&error) => {
-                    if futile.insert(ALL.into(), Instant::now()).is_none() {
+                    if unavailable.insert(ALL.into(), Instant::now()).is_none() {
                         tracing::warn!("Nodes get no network topology labels for a day: {error}");
                     }
                 }

@@ -10,7 +10,7 @@ const BOOLEAN: &str = "true or false";
 const ON_OFF: &str = "on or off";
 const PAIRS: &str = "a list of key=value";
 const GROUP_IDS: &str = "a list of security group IDs";
-const THRESHOLD: &str = "a number of probes (2 to 10)";
+const THRESHOLD: &str = "a number of health checks (2 to 10)";
 
 settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     TYPE = "type", "nlb, external or nlb-ip", "a classic load balancer",
@@ -23,20 +23,20 @@ settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     SUBNETS = "subnets", "a list of subnet IDs or Name tags", "discovered",
         "The load balancer's subnets. With the type `nlb` they are read at creation.";
     PREFIX_LISTS = "security-group-prefix-lists", "a list of prefix list IDs", "",
-        "Admits these prefix lists. Without source ranges, nobody else is admitted.";
+        "Allows traffic from these prefix lists. Without source ranges, nothing else is allowed.";
     TAGS = "additional-resource-tags", PAIRS, "",
-        "Tags for the load balancer and its companions. They are added and updated, never removed.";
+        "Tags for the load balancer and its related resources. They are added and updated, never removed.";
     NODE_LABELS = "target-node-labels", PAIRS, "all Nodes",
         "Only Nodes with all of these labels get traffic. A key alone matches any value.";
     CERTIFICATE = "ssl-cert", "a list of certificate ARNs; only one if classic", "",
-        "Ends TLS at the load balancer. The first is the default, and SNI selects the others.";
+        "Terminates TLS at the load balancer. The first is the default, and SNI selects the others.";
     TLS_PORTS = "ssl-ports", "* or a list of port numbers and names", "*",
         "The ports that use the certificate.";
     TLS_POLICY = "ssl-negotiation-policy", "the name of a TLS policy", "that of AWS",
         "The protocols and ciphers of TLS listeners.";
     ALPN = "alpn-policy", "HTTP1Only, HTTP2Only, HTTP2Optional, HTTP2Preferred or None", "",
         "Network only. The ALPN policy of TLS listeners. Set `None` to take it off.";
-    BACKEND = "backend-protocol", "http, https, ssl or tcp", "tcp", "What the Pods speak.";
+    BACKEND = "backend-protocol", "http, https, ssl or tcp", "tcp", "The protocol from the load balancer to the Pods.";
     GROUPS = "security-groups", "a list of security group IDs or, if external, Name tags",
         "a group of our own",
         "Groups to attach in place of ours. They are never edited, so put the source ranges there. \
@@ -48,31 +48,31 @@ settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     LOG = "access-log-enabled", BOOLEAN, "false", "Writes access logs to S3.";
     LOG_BUCKET = "access-log-s3-bucket-name", "the name of an S3 bucket", "",
         "Where access logs go.";
-    LOG_PREFIX = "access-log-s3-bucket-prefix", "text", "", "The folder in that bucket.";
+    LOG_PREFIX = "access-log-s3-bucket-prefix", "text", "", "The key prefix of the access logs in the bucket.";
     LOG_INTERVAL = "access-log-emit-interval", "5 or 60", "60",
         "Classic only. Minutes between access log files.";
     DRAINING = "connection-draining-enabled", BOOLEAN, "false",
         "Classic only. Lets connections to a leaving Node finish.";
     DRAINING_TIMEOUT = "connection-draining-timeout", "a number of seconds (1 to 3600)", "300",
-        "Classic only. How long they may take.";
+        "Classic only. How long connection draining may take.";
     IDLE_TIMEOUT = "connection-idle-timeout", "a number of seconds (1 to 4000)", "60",
         "Classic only. When an idle connection is closed.";
     PROBE_PROTOCOL = "healthcheck-protocol", "TCP, HTTP, HTTPS or, if classic, SSL",
-        "TCP; HTTP with the `Local` traffic policy", "How targets are probed.";
+        "TCP; HTTP with the `Local` traffic policy", "The protocol of the health check.";
     PROBE_PATH = "healthcheck-path", "a path that starts with /",
-        "/; /healthz with the `Local` traffic policy", "The path of an HTTP or HTTPS probe.";
+        "/; /healthz with the `Local` traffic policy", "The path of an HTTP or HTTPS health check.";
     PROBE_PORT = "healthcheck-port", "a port number, traffic-port or, if external, a port's name",
         "traffic-port; `healthCheckNodePort` with the `Local` traffic policy",
-        "The port that is probed.";
+        "The port of the health check.";
     PROBE_INTERVAL = "healthcheck-interval", "a number of seconds (5 to 300)",
-        "10; 30 with the type `nlb` and the `Cluster` traffic policy", "The time between probes.";
+        "10; 30 with the type `nlb` and the `Cluster` traffic policy", "The time between health checks.";
     PROBE_TIMEOUT = "healthcheck-timeout",
         "a number of seconds (2 to 120; if classic, up to 60 and below the interval)",
-        "5; that of AWS with the type `nlb`; if external 10, or 6 with the `Local` traffic policy", "How long a probe may take.";
+        "5; that of AWS with the type `nlb`; if external 10, or 6 with the `Local` traffic policy", "How long a health check may take.";
     HEALTHY = "healthcheck-healthy-threshold", THRESHOLD,
-        "2; 3 if network with the `Cluster` traffic policy", "Successes that bring a Node in.";
+        "2; 3 if network with the `Cluster` traffic policy", "How many successful health checks mark a target as healthy.";
     UNHEALTHY = "healthcheck-unhealthy-threshold", THRESHOLD,
-        "6; if network 3, or 2 with the `Local` traffic policy", "Failures that take a Node out.";
+        "6; if network 3, or 2 with the `Local` traffic policy", "How many failed health checks mark a target as unhealthy.";
     EIPS = "eip-allocations", "a list of Elastic IP allocation IDs, one for each subnet", "",
         "Network only. Public addresses, in the order of the subnets. Read at creation.";
     PRIVATE_IPS = "private-ipv4-addresses", "a list of IPv4 addresses, one for each subnet", "",
@@ -105,25 +105,25 @@ settings! { ANNOTATIONS, "service.beta.kubernetes.io/aws-load-balancer-":
     PROXY_PORTS = "proxy-protocol-per-target-group", "a list of port numbers", "",
         "External only. Sends the PROXY header to these ports.";
     PROBE_CODES = "healthcheck-success-codes", "HTTP status codes, such as 200,202 or 200-299",
-        "200-399", "External only. The answers that pass an HTTP or HTTPS probe.";
+        "200-399", "External only. The status codes that pass an HTTP or HTTPS health check.";
     MANAGE_RULES = "manage-backend-security-group-rules", BOOLEAN, "true; false with your own groups",
-        "External only. Whether the Nodes get a rule that admits the load balancer.";
+        "External only. Whether the Nodes' security groups get a rule that allows the load balancer.";
     PRIVATE_LINK = "inbound-sg-rules-on-private-link-traffic", ON_OFF, "that of AWS",
         "External only. Whether the security groups filter traffic from PrivateLink.";
     PATH_MTU = "enable-icmp-for-path-mtu-discovery", ON_OFF, "off",
-        "External only. Admits ICMP for path MTU discovery, which the other types always do.";
+        "External only. Allows ICMP for path MTU discovery, which the other types always do.";
     NO_GROUPS = "disable-nlb-sg", BOOLEAN, "false",
         "External only. `true` is refused, unless the load balancer exists and has no group.";
-    MULTI_CLUSTER = "multi-cluster-target-group", BOOLEAN, "false", "Not served: `true` is refused.";
-    QUIC = "quic-enabled-ports", "a list of ports", "", "Not served, and refused.";
-    CAPACITY = "minimum-load-balancer-capacity", PAIRS, "", "Not served, and refused.";
+    MULTI_CLUSTER = "multi-cluster-target-group", BOOLEAN, "false", "Not supported: `true` is refused.";
+    QUIC = "quic-enabled-ports", "a list of ports", "", "Not supported, and refused.";
+    CAPACITY = "minimum-load-balancer-capacity", PAIRS, "", "Not supported, and refused.";
 }
 
-/// What a network load balancer ignores.
+/// The annotations that an NLB ignores.
 pub(super) const CLASSIC_ONLY: &[Setting] =
     &[LOG_INTERVAL, DRAINING, DRAINING_TIMEOUT, IDLE_TIMEOUT];
 
-/// What a classic one ignores.
+/// The annotations that a CLB ignores.
 pub(super) const NETWORK_ONLY: &[Setting] = &[
     EIPS,
     PRIVATE_IPS,
@@ -135,7 +135,7 @@ pub(super) const NETWORK_ONLY: &[Setting] = &[
     TCP_UDP,
 ];
 
-/// What all but the Services of aws-load-balancer-controller ignore.
+/// The annotations that only the Services of aws-load-balancer-controller use.
 pub(super) const EXTERNAL_ONLY: &[Setting] = &[
     TARGET_TYPE,
     NAME,
@@ -179,7 +179,7 @@ pub(super) fn strings(annotations: Annotations, setting: &Setting) -> Vec<String
     annotations.list(setting).into_iter().map(str::to_owned).collect()
 }
 
-/// The start of the names that a setting with a placeholder after its last dot stands for.
+/// The name of a setting without the placeholder after its last dot.
 pub(super) fn stem(setting: &Setting) -> &'static str {
     setting.name.trim_end_matches(|c| c != '.')
 }

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use cloud_api::{Error, Result};
 
 use super::members::Ids;
-use super::memory::{Memory, Read};
+use super::recent_writes::{Read, RecentWrites};
 use super::rule_writer::RuleWriter;
 use super::steps::Write;
 use super::{classic, network, own_group};
 use crate::account::Account;
 use crate::api::{may_have_worked, of_unknown_outcome};
 
-/// Where a write goes.
+/// The resources that a write is sent to.
 pub(super) struct Target {
     /// The read that it was planned from.
     pub read: Arc<Read>,
-    /// The ARNs of the target groups by name, and that of the load balancer by the read's.
+    /// The ARNs of the target groups by name, and that of the load balancer under `read.name`.
     pub arns: BTreeMap<String, String>,
 }
 
@@ -29,16 +29,16 @@ impl Target {
 
 pub(super) async fn apply(
     account: &Account,
-    memory: &Memory,
+    recent_writes: &RecentWrites,
     rules: &RuleWriter,
     target: &Target,
     mut write: Write,
 ) -> Result<()> {
     let name = &target.read.name;
     if let Write::Rules(edit) = write {
-        return Box::pin(rules.submit(account, memory, &target.read, edit)).await;
+        return Box::pin(rules.submit(account, recent_writes, &target.read, edit)).await;
     }
-    let pending = memory.begin(name, &write);
+    let pending = recent_writes.begin(name, &write);
     let result = match &mut write {
         Write::Group(write) | Write::SharedGroup(write) => {
             Box::pin(own_group::apply(account, write)).await
@@ -53,7 +53,7 @@ pub(super) async fn apply(
         _ => None,
     };
     if let Some(groups) = attached {
-        memory.attached.record(target.arn(name), groups);
+        recent_writes.attached.record(target.arn(name), groups);
     }
     match &result {
         Ok(()) => pending.stored(Some(write)),
@@ -65,11 +65,13 @@ pub(super) async fn apply(
 
 /// The ID or the DNS name that AWS gave a new resource.
 pub(super) fn given(field: Option<&str>) -> Result<String> {
-    field.map(str::to_owned).ok_or_else(|| Error::transient("AWS did not name what it has made"))
+    field
+        .map(str::to_owned)
+        .ok_or_else(|| Error::transient("AWS returned no ID or name for the new resource"))
 }
 
-/// Registers those of the instances that ELB takes, and leaves only those in `ids`. One that has
-/// just stopped or ended fails a whole call.
+/// Registers the instances, and leaves in `ids` only those that ELB accepted. One that has just
+/// stopped or terminated fails a whole call, so the batch is bisected.
 pub(super) async fn register<F: Future<Output = Result<()>>>(
     account: &Account,
     ids: &mut Ids,
@@ -83,9 +85,9 @@ pub(super) async fn register<F: Future<Output = Result<()>>>(
         match outcome {
             Ok(()) => {}
             Err(error) if is_unfit(&error) => {
-                tracing::warn!("an instance cannot join yet: {error}");
+                tracing::warn!("an instance cannot be registered yet: {error}");
                 ids.retain(|id| !some.contains(id));
-                account.directory.note_refusal(&some);
+                account.instance_cache.note_refusal(&some);
             }
             Err(error) if is_partial => return Err(of_unknown_outcome(&error)),
             Err(error) => return Err(error),

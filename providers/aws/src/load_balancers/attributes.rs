@@ -60,7 +60,7 @@ pub(super) fn of_balancer(annotations: Annotations, kind: Kind) -> Result<Attrib
     Ok(attributes)
 }
 
-/// What AWS gives a new load balancer, which saves reading it.
+/// The attributes of a new load balancer, so that they need not be read.
 pub(super) fn initial(kind: Kind) -> Attributes {
     of_balancer(Annotations::new(&Tags::new()), kind).unwrap_or_default()
 }
@@ -97,7 +97,7 @@ pub(super) fn of_target_groups(
     Ok(all)
 }
 
-/// Those of `wanted` that `actual` has otherwise. An absent value equals an empty one.
+/// The entries of `wanted` that differ from `actual`. An absent value equals an empty one.
 pub(super) fn differing(wanted: &Attributes, actual: &Attributes) -> Attributes {
     let mut differing = wanted.clone();
     differing.retain(|name, value| actual.get(name).map_or("", String::as_str) != value);

@@ -22,8 +22,8 @@ pub(super) enum Source {
     PrefixList(String),
 }
 
-/// One inbound rule with one source. AWS reports rules merged by protocol and ports; taken apart,
-/// one source can be revoked without touching the others.
+/// One inbound rule with one source. AWS reports rules merged by protocol and ports; splitting them
+/// lets one source be revoked without touching the others.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Rule {
     pub protocol: String,
@@ -43,10 +43,11 @@ pub(super) struct Group {
     pub rules: Rules,
     /// Those of `rules` that may be absent, because the outcome of a write is not known.
     pub unsure: BTreeSet<Rule>,
-    /// Those of `rules` that we wrote before the read, and that it does not show. Either it lags,
-    /// or somebody has removed them since.
+    /// Those of `rules` that we wrote before the read, and that it does not show. Either the read
+    /// is stale, or someone has removed them since.
     pub unlisted: BTreeSet<Rule>,
-    /// The account of each group of another account that a rule names. EC2 needs it to find the rule again.
+    /// The owner account of each cross-account group that a rule references. EC2 needs it to find
+    /// the rule again.
     pub owners: BTreeMap<String, String>,
 }
 
@@ -56,8 +57,8 @@ impl Group {
         self.rules.contains_key(rule) && !self.unsure.contains(rule)
     }
 
-    /// The rules of `wanted` to send again before `going` is revoked. A rule that goes may be what
-    /// somebody has made of an unlisted one, and then it is all that keeps its port open.
+    /// The rules of `wanted` to send again before `going` is revoked. Someone may have edited an
+    /// unlisted rule into one of `going`, which is then all that keeps its port open.
     pub fn to_reassert(&self, wanted: &Rules, going: &Rules) -> Rules {
         let is_at_stake = |rule: &Rule| {
             let opens = |(port, _)| going.keys().any(|going| going.opens(port));
@@ -68,13 +69,13 @@ impl Group {
     }
 }
 
-/// Rules to add to (`Create`), describe anew in (`Update`) or remove from (`Delete`) one group.
+/// Rules to add (`Create`), give a new description (`Update`) or remove (`Delete`) in one group.
 #[derive(Clone, Debug)]
 pub(super) struct RuleEdit {
     pub action: Action,
     pub group: String,
     pub rules: Rules,
-    /// For rules that other Services may share, the request that finds them surplus.
+    /// For rules that other Services may share: the request that decides whether they are unused.
     pub request: Option<Arc<Request>>,
 }
 
@@ -93,7 +94,7 @@ impl RuleEdit {
         }
     }
 
-    /// One change for each rule. `group` is the group's name for people.
+    /// One change for each rule. `group` is the group's display name.
     pub fn changes(&self, group: &str) -> Vec<Change> {
         let change = |(rule, description): (&Rule, &String)| {
             let change =
@@ -110,7 +111,7 @@ impl RuleEdit {
     }
 }
 
-/// The groups of the VPC by ID.
+/// The security groups of the VPC, by ID.
 pub(super) type Groups = BTreeMap<String, Arc<Group>>;
 
 impl Rule {
@@ -122,7 +123,7 @@ impl Rule {
         Self { protocol: protocol.into(), ports: Some((port, port)), source }
     }
 
-    /// The ICMP message without which large packets vanish. `None` if the source has no known family.
+    /// The ICMP rule for path MTU discovery. `None` if the source has no known IP family.
     pub fn path_mtu(source: &Source) -> Option<Self> {
         let Source::Range(range) = source else { return None };
         let (protocol, message) =
@@ -148,7 +149,7 @@ impl Rule {
         !self.is_icmp() && self.ports.is_none_or(|(from, to)| (from..=to).contains(&port))
     }
 
-    /// The group from which this rule admits everything, if it is such a rule.
+    /// The source group, if this rule allows all traffic from a security group.
     pub fn trusted_group(&self) -> Option<&String> {
         match &self.source {
             Source::Group(id) if self.protocol == ALL => Some(id),
@@ -198,7 +199,7 @@ impl fmt::Display for Rule {
     }
 }
 
-/// All groups of the VPC: a Node's only group, and a half-made one of ours, may lack the tag.
+/// All groups of the VPC: a Node's only group, or a half-created one of ours, may lack the tag.
 pub(super) async fn list(account: &Account) -> Result<Groups> {
     let read = account.apis.ec2.list(
         "DescribeSecurityGroups",
@@ -213,7 +214,8 @@ pub(super) async fn list(account: &Account) -> Result<Groups> {
 }
 
 fn group(group: &ec2::SecurityGroup) -> Group {
-    let (mut rules, mut owners) = (Rules::new(), BTreeMap::new());
+    let mut rules = Rules::new();
+    let mut owners = BTreeMap::new();
     for permission in group.ip_permissions() {
         let protocol = text(permission.ip_protocol());
         let ports = permission.from_port.zip(permission.to_port).filter(|_| protocol != ALL);
@@ -236,11 +238,12 @@ fn group(group: &ec2::SecurityGroup) -> Group {
             add(Source::PrefixList, list.prefix_list_id(), list.description());
         }
     }
-    let (id, name) = (text(group.group_id()), text(group.group_name()));
+    let id = text(group.group_id());
+    let name = text(group.group_name());
     Group { id, name, tags: from_ec2_tags(group.tags()), rules, owners, ..Group::default() }
 }
 
-/// Authorizes (`Create`), describes (`Update`) or revokes (`Delete`) all of the rules, or none.
+/// Authorizes (`Create`), describes (`Update`) or revokes (`Delete`) the rules atomically.
 pub(super) async fn edit(
     apis: &Apis,
     action: Action,
@@ -274,7 +277,7 @@ pub(super) async fn edit(
                 .set_ip_permissions(permissions())
                 .send()
         });
-        // In a default VPC, a rule that is not found is no error.
+        // In a default VPC, EC2 reports a missing rule in the reply and not as an error.
         call.await.and_then(|reply| match reply.unknown_ip_permissions() {
             [] => Ok(()),
             _ => {

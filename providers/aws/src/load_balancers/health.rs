@@ -1,4 +1,4 @@
-//! The results of both kinds' health checks, read at the lowest priority.
+//! The health check results of CLBs and NLBs, read at the lowest priority.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -48,7 +48,7 @@ impl BackendHealth for TargetHealth {
         let wants_network =
             is_external || Annotations::new(&service.annotations).raw(&TYPE) == Some("nlb");
         let mut checks = None;
-        // A Service whose type annotation was edited still has the other kind.
+        // A Service whose type annotation was edited still has a load balancer of the other kind.
         for is_network in [wants_network, !wants_network] {
             let read =
                 if is_network { self.network(&name).boxed() } else { self.classic(&name).boxed() };
@@ -98,7 +98,8 @@ impl TargetHealth {
         Ok(Some(vec![Check { probe, port, found, readiness_gate: None }]))
     }
 
-    /// A name that comes from a Service's address has lost its capitals.
+    /// Falls back to a case-insensitive search: a name taken from a Service's hostname is lower
+    /// case.
     async fn arn_of(&self, name: &str) -> Result<Option<String>> {
         let apis = &self.0.apis;
         let named = apis
@@ -140,7 +141,7 @@ impl TargetHealth {
     }
 }
 
-/// Only the description tells that an instance is joining or leaving.
+/// Only the description shows that an instance is being registered or deregistered.
 fn instance(instance: &InstanceState) -> Option<Found> {
     let description = text(instance.description());
     let state = if description.contains("deregistration") {

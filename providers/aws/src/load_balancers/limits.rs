@@ -1,19 +1,19 @@
-//! The limits that AWS raises for no account. Meeting one halfway would leave a part of a load
-//! balancer behind, so they are checked before any write.
+//! AWS's hard limits. Hitting one halfway would leave a partial load balancer, so they are checked
+//! before any write.
 
 use cloud_api::{Error, Result};
 
 use super::annotations::TAGS;
-use super::plan::Facts;
+use super::plan::PlanInput;
 use super::spec::{Kind, Spec, transports};
 
 const MAX_NETWORK_LISTENERS: usize = 50;
 const MAX_TAGS: usize = 50;
 const MAX_RULES: usize = 1000;
 
-pub(super) fn check(facts: &Facts, spec: &Spec) -> Result<()> {
+pub(super) fn check(input: &PlanInput, spec: &Spec) -> Result<()> {
     let ports = if spec.kind == Kind::Network { spec.listeners.len() } else { 0 };
-    let tags = facts.tags(spec, "", &spec.user_tags).len();
+    let tags = input.tags(spec, "", &spec.user_tags).len();
     // Each range has a rule for each port, and one for path MTU discovery.
     let is_guarded = spec.groups.is_empty() || spec.kind == Kind::Network;
     let openings: usize = spec.listeners.iter().map(|it| transports(&it.protocol).len()).sum();

@@ -8,16 +8,16 @@ use cloud_api::{Action, Annotations, Change, Cluster, Impact, Node, Part, Servic
 
 use super::annotations::{NODE_LABELS, pairs};
 use super::external;
-use super::seen::Seen;
+use super::observed::ObservedState;
 use crate::account::Site;
-use crate::instances::{Listed, Locator, Machine};
+use crate::instances::{CachedInstance, Locator, Machine};
 
-/// How often to look whether an instance that could not join has started.
+/// The poll interval for an instance that could not be registered.
 const START_POLL: Duration = Duration::from_secs(60);
 
 pub(super) type Ids = BTreeSet<String>;
-/// What EC2 has said of each instance, by ID.
-pub(super) type Machines = BTreeMap<String, Listed>;
+/// What is known of each instance, by ID.
+pub(super) type Machines = BTreeMap<String, CachedInstance>;
 
 /// The instances of a Service's Nodes.
 #[derive(Debug, Default)]
@@ -25,21 +25,21 @@ pub(super) struct Backends {
     /// Those with the cluster's tag.
     pub machines: Vec<Arc<Machine>>,
     /// Those that are neither added nor removed, because EC2 may not show them or their tags yet,
-    /// or ELB has refused them. Each with the time after which to look again.
+    /// or ELB has rejected them. Each has the delay after which to check again.
     pub undecided: BTreeMap<String, Option<Duration>>,
-    /// Those of the draining Nodes, which are no members and may still have open connections.
+    /// The instances of draining Nodes, which are not members but may still have open connections.
     pub draining: Vec<Arc<Machine>>,
     pub warnings: Vec<Warning>,
 }
 
-/// Who joins and who leaves one list of members.
+/// The instances to register and deregister for one list of members.
 #[derive(Default)]
-pub(super) struct Moves {
+pub(super) struct MemberDiff {
     pub join: Ids,
     pub leave: Ids,
-    /// When an instance that cannot join now may be able to.
+    /// When to retry an instance that cannot be registered now.
     pub recheck: Option<Duration>,
-    /// Whether an instance is expected to join soon. Until then the last members should stay.
+    /// Whether an instance is expected to be registered soon. Until then the last members stay.
     pub expects_more: bool,
 }
 
@@ -51,29 +51,34 @@ pub(super) fn instance_of(site: &Site, node: &Node) -> Option<String> {
 }
 
 /// Whether instances are, or should be, among the members.
-pub(super) fn has_instances(service: &Service, seen: &Seen) -> bool {
+pub(super) fn has_instances(service: &Service, observed: &ObservedState) -> bool {
     !external::has_ip_targets(service)
-        || seen.classic.is_some()
-        || seen.target_groups.iter().any(|group| !group.has_ip_targets)
+        || observed.classic.is_some()
+        || observed.target_groups.iter().any(|group| !group.has_ip_targets)
 }
 
-/// The instances that a plan looks at: those of the Nodes or, if there is no Node, the targets.
+/// The instances that a plan needs: those of the Nodes or, if there is no Node, the current
+/// targets.
 pub(super) fn instances(
     site: &Site,
     cluster: &Cluster,
     service: &Service,
-    seen: &Seen,
+    observed: &ObservedState,
 ) -> Vec<String> {
-    // On deletion, the Nodes only tell which untagged groups may hold a rule for a user's group.
-    if service.want == Want::Absent && seen.classic.is_none() && seen.former.groups.is_empty() {
+    // On deletion, instances are needed only to find untagged groups with a rule for a user's
+    // group.
+    if service.want == Want::Absent
+        && observed.classic.is_none()
+        && observed.former.groups.is_empty()
+    {
         return Vec::new();
     }
     if cluster.nodes.is_empty() {
-        let groups = seen.target_groups.iter().filter(|group| !group.has_ip_targets);
+        let groups = observed.target_groups.iter().filter(|group| !group.has_ip_targets);
         return groups.flat_map(|group| group.members.keys().map(|(id, _)| id.clone())).collect();
     }
     let mut nodes = external::nodes_of_pods(cluster, service);
-    if has_instances(service, seen) {
+    if has_instances(service, observed) {
         nodes.extend(
             cluster.nodes.iter().map(|node| &**node).filter(|it| it.backend || it.draining),
         );
@@ -95,7 +100,8 @@ impl Backends {
     /// `None` if the cluster has no Node at all, and members must stay as they are.
     pub fn of(site: &Site, cluster: &Cluster, service: &Service, known: &Machines) -> Option<Self> {
         let is_selected = selector(service);
-        let (mut backends, mut untagged) = (Self::default(), Vec::new());
+        let mut backends = Self::default();
+        let mut untagged = Vec::new();
         let draining = cluster.nodes.iter().filter(|node| node.draining && is_selected(node));
         let draining = draining.filter_map(|node| known.get(&instance_of(site, node)?));
         backends.draining = draining.filter_map(|listed| listed.machine.clone()).collect();
@@ -122,7 +128,8 @@ impl Backends {
             }
         }
         if let Some(name) = untagged.first() {
-            let (count, key) = (untagged.len(), site.cluster.key());
+            let count = untagged.len();
+            let key = site.cluster.key();
             let why = format!(
                 "{count} Nodes, such as {name}, get no traffic: their instances lack the tag {key}"
             );
@@ -131,15 +138,16 @@ impl Backends {
         Some(backends)
     }
 
-    /// A target group takes an instance only while it runs, though it keeps a stopped one.
-    pub fn moves(&self, current: &Ids, running_only: bool) -> Moves {
+    /// An instance must be running to be registered with a target group, but stays in it when
+    /// stopped.
+    pub fn moves(&self, current: &Ids, running_only: bool) -> MemberDiff {
         let absent = self.machines.iter().filter(|m| !current.contains(&m.id));
         let (able, unable): (Vec<_>, Vec<_>) =
             absent.partition(|m| !running_only || m.state == "running");
         let known: BTreeSet<_> =
             self.machines.iter().map(|m| &m.id).chain(self.undecided.keys()).collect();
         let undecided = self.undecided.values().flatten().copied();
-        Moves {
+        MemberDiff {
             join: able.iter().map(|m| m.id.clone()).collect(),
             leave: current.iter().filter(|id| !known.contains(id)).cloned().collect(),
             expects_more: self
@@ -151,7 +159,7 @@ impl Backends {
     }
 }
 
-/// Describes the joining (`Create`) or leaving (`Delete`) of instances.
+/// Describes the registration (`Create`) or deregistration (`Delete`) of instances.
 pub(super) fn change<'a>(
     action: Action,
     of: &str,

@@ -3,12 +3,12 @@
 //! | Module | Job |
 //! |---|---|
 //! | `spec` | Parses what a Service asks for |
-//! | `observe` | Reads what the cloud has for it |
-//! | `memory` | Puts this process's own writes over those reads |
-//! | `plan` | Lists the writes that are left, in stages |
+//! | `observe` | Reads its resources from AWS |
+//! | `recent_writes` | Corrects stale reads with this process's own writes |
+//! | `plan` | Lists the remaining writes, in stages |
 //! | `order` | Picks those that are safe now |
 //! | `apply` | Turns a write into calls |
-//! | `reconciler` | Ties them to the kit's driver |
+//! | `reconciler` | Connects them to the kit's driver |
 //! | `external` | Adds what differs for the Services of aws-load-balancer-controller |
 
 mod annotations;
@@ -21,20 +21,20 @@ mod health;
 mod inspection;
 mod limits;
 mod members;
-mod memory;
 mod names;
 mod network;
 mod node_rules;
 mod observe;
+mod observed;
 mod order;
 mod own_group;
 mod plan;
 mod probe;
 mod progress;
+mod recent_writes;
 mod reconciler;
 mod report;
 mod rule_writer;
-mod seen;
 mod spec;
 mod standing;
 mod steps;

@@ -1,4 +1,5 @@
-//! The names of what we create. They are how it is found again, so they can never change.
+//! The names of the resources that we create. They are found again by name, so these must not
+//! change.
 
 use cloud_api::{Service, Tags};
 use sha1::{Digest, Sha1};
@@ -27,7 +28,7 @@ pub(super) fn network_group(site: &Site, service: &Service) -> String {
     hashed(service, &Sha256::digest(format!("{}{name}{namespace}{uid}", site.cluster_name)))
 }
 
-/// How the names of a Service's target groups start. Other Services may share it.
+/// The prefix of the names of a Service's target groups. Other Services may share it.
 pub(super) fn prefix(service: &Service) -> String {
     let short = |text: &str| -> String {
         text.chars().filter(char::is_ascii_alphanumeric).take(8).collect()
@@ -39,22 +40,23 @@ pub(super) fn hashed(service: &Service, digest: &[u8]) -> String {
     prefix(service) + &hex::encode(digest.get(..HASH_BYTES).unwrap_or_default())
 }
 
-/// Whether `name` has the form of a target group's, or of a network load balancer's group's.
+/// Whether `name` has the form of a generated target group or NLB security group name.
 pub(super) fn is_hashed(name: &str) -> bool {
     let ["k8s", _, _, hash] = name.split('-').collect::<Vec<_>>()[..] else { return false };
     hex::decode(hash).is_ok_and(|hash| hash.len() == HASH_BYTES)
 }
 
-/// The settings that a target group's name is made from. It keeps the name when its probe changes.
+/// The settings that are hashed into a target group's name. The group keeps its name when its
+/// health check changes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(super) struct NameInputs {
     pub node_port: i32,
     pub protocol: String,
     pub probe_protocol: String,
     pub probe_interval: i32,
 }
 
-impl Shape {
+impl NameInputs {
     fn hasher(&self, site: &Site, service: &Service) -> impl Fn(i32) -> sha1::digest::Output<Sha1> {
         let Self { node_port, protocol, probe_protocol, probe_interval } = self;
         let head = format!("{}{}{}", site.cluster.id, service.namespace, service.name);
@@ -67,13 +69,15 @@ impl Shape {
         Self { probe_protocol: protocol.into(), probe_interval: interval, ..self.clone() }
     }
 
-    /// Itself, and the shapes that it has with the default probe of each traffic policy.
+    /// Itself, and its variants with the default health check of each traffic policy.
     pub fn with_usual_probes(&self) -> impl Iterator<Item = Self> {
         let usual = [self.with_probe("TCP", 30), self.with_probe("HTTP", 10)];
-        [self.clone()].into_iter().chain(usual.into_iter().filter(move |shape| shape != self))
+        [self.clone()]
+            .into_iter()
+            .chain(usual.into_iter().filter(move |name_inputs| name_inputs != self))
     }
 
-    /// Every shape that the target group can have been made with, the likely ones first.
+    /// Its variants with every possible health check, the likely ones first.
     pub fn with_any_probe(&self) -> impl Iterator<Item = Self> {
         let all = ["TCP", "HTTP", "HTTPS"].into_iter().flat_map(move |protocol| {
             (5..=300).map(move |interval| self.with_probe(protocol, interval))
@@ -86,10 +90,10 @@ impl Shape {
         hashed(service, &self.hasher(site, service)(port))
     }
 
-    /// Whether one of `ports` gives `name`. The Service's port is the one input of the hash that a
-    /// target group does not show, so trying them all proves whose it is without reading its tags,
-    /// which existing roles may not.
-    pub fn explains(
+    /// Whether one of `ports` hashes to `name`. The Service's port is the only input of the hash
+    /// that a target group does not show, so trying them all identifies its owner without reading
+    /// its tags, which existing IAM roles may not allow.
+    pub fn hashes_to(
         &self,
         name: &str,
         site: &Site,
@@ -116,13 +120,15 @@ mod tests {
         site.cluster.id = "prod".into();
         let uid = Uid::new("0a1b2c3d-1111-2222-3333-444455556666");
         let service = Service::new(uid, "default", "my-web");
-        let (protocol, probe_protocol) = ("TCP".into(), "TCP".into());
-        let shape = Shape { node_port: 30080, protocol, probe_protocol, probe_interval: 30 };
+        let protocol = "TCP".into();
+        let probe_protocol = "TCP".into();
+        let name_inputs =
+            NameInputs { node_port: 30080, protocol, probe_protocol, probe_interval: 30 };
 
-        assert_eq!(shape.name(&site, &service, 80), "k8s-default-myweb-6f4ef2e45f");
+        assert_eq!(name_inputs.name(&site, &service, 80), "k8s-default-myweb-6f4ef2e45f");
         assert_eq!(network_group(&site, &service), "k8s-default-myweb-0e3935bc2f");
-        assert!(shape.explains("k8s-default-myweb-6f4ef2e45f", &site, &service, 1..100));
+        assert!(name_inputs.hashes_to("k8s-default-myweb-6f4ef2e45f", &site, &service, 1..100));
         site.cluster.id = "other".into();
-        assert!(!shape.explains("k8s-default-myweb-6f4ef2e45f", &site, &service, 1..100));
+        assert!(!name_inputs.hashes_to("k8s-default-myweb-6f4ef2e45f", &site, &service, 1..100));
     }
 }

@@ -1,4 +1,4 @@
-//! Reads what the cloud has for one Service, mostly from listings that all Services share.
+//! Reads one Service's resources, mostly from list calls that all Services share.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,24 +13,24 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::classic::{self, Classic};
-use super::external::{self, Neighbours, Stacks};
+use super::external::{self, Neighbours, StackTagCache};
 use super::groups::{self, Groups};
-use super::memory::{Memory, Read};
 use super::network::{self, Network, TargetGroup};
-use super::seen::{Seen, Uses};
+use super::observed::{ObservedState, Uses};
+use super::recent_writes::{Read, RecentWrites};
 use super::spec::{Kind, Spec};
 use super::subnets::{self, Subnet};
 use crate::account::{Account, Site};
 use crate::api::Tolerate;
 
 pub(super) const TAGGED_PER_CALL: usize = 20;
-/// The least time between two reads of the listings, so that a burst of syncs shares them.
+/// The minimum time between two rounds of list calls, so that a burst of syncs shares them.
 const SPACING: Duration = Duration::from_millis(250);
 
 pub(super) struct Query {
     pub service: Arc<Service>,
     pub cluster: Arc<Cluster>,
-    /// `None` if the settings are not looked at.
+    /// `None` if the settings need not be read.
     pub spec: Option<Arc<Spec>>,
     /// Only listings that began after this are recent enough.
     pub since: Instant,
@@ -42,14 +42,15 @@ struct Listings {
     target_groups: Vec<TargetGroup>,
     groups: Arc<Groups>,
     uses: Arc<BTreeMap<String, Uses>>,
-    /// An error if the tags that tell the external load balancers may not be read.
+    /// An error if IAM denies reading the tags that identify the external load balancers.
     neighbours: Result<Arc<Neighbours>>,
 }
 
 impl Listings {
-    /// The Service's network load balancers and their target groups. Where it has one of each type,
-    /// that of its present type comes first, and only a deletion is shown the other's groups.
-    fn network_of(&self, site: &Site, query: &Query, seen: &mut Seen) {
+    /// The Service's NLBs and their target groups. If it has both an `nlb` and an `external` one,
+    /// that of its current type comes first, and the other's groups are included only for a
+    /// deletion.
+    fn network_of(&self, site: &Site, query: &Query, observed: &mut ObservedState) {
         let service = &*query.service;
         let stack = external::stack(&site.config, &query.cluster, service);
         let is_in_stack = |other: &Option<String>| other.is_some() && *other == stack;
@@ -59,19 +60,20 @@ impl Listings {
             both.reverse();
         }
         let mut both = both.into_iter().flatten().cloned();
-        seen.network = both.next();
-        seen.second_network = both.next();
+        observed.network = both.next();
+        observed.second_network = both.next();
 
         let is_free_or_ours = |group: &&TargetGroup| {
             let user = group.balancer.as_ref().and_then(|name| self.network.get(name));
             is_in_stack(&group.stack) && user.is_none_or(|lb| is_in_stack(&lb.stack))
         };
-        seen.target_groups =
+        observed.target_groups =
             network::of_service(site, &query.cluster, service, &self.target_groups);
-        seen.target_groups.extend(self.target_groups.iter().filter(is_free_or_ours).cloned());
-        if let Some(second) = seen.second_network.as_ref().filter(|_| service.want == Want::Present)
+        observed.target_groups.extend(self.target_groups.iter().filter(is_free_or_ours).cloned());
+        if let Some(second) =
+            observed.second_network.as_ref().filter(|_| service.want == Want::Present)
         {
-            seen.target_groups.retain(|group| group.balancer.as_ref() != Some(&second.name));
+            observed.target_groups.retain(|group| group.balancer.as_ref() != Some(&second.name));
         }
     }
 }
@@ -80,10 +82,10 @@ pub(super) struct Observer {
     account: Arc<Account>,
     listings: SharedRead<Listings>,
     subnets: SharedRead<Vec<Subnet>>,
-    stacks: Stacks,
+    stacks: StackTagCache,
     tags: Writer<String, Tags>,
-    /// The user's tags as of each load balancer's last full sync. They stand in for tags that may
-    /// not be read.
+    /// The user's tags as of each load balancer's last full sync. They are used if IAM denies
+    /// reading the real tags.
     user_tags: Mutex<HashMap<String, Tags>>,
     warned_of_tags: AtomicBool,
 }
@@ -94,7 +96,7 @@ impl Observer {
             account,
             listings: SharedRead::new(SPACING),
             subnets: SharedRead::new(SPACING),
-            stacks: Stacks::default(),
+            stacks: StackTagCache::default(),
             tags: Writer::default(),
             user_tags: Mutex::default(),
             warned_of_tags: AtomicBool::new(false),
@@ -125,12 +127,14 @@ impl Observer {
                 uses.entry(name.clone()).or_default().add_probe(group);
             }
         }
-        let (groups, uses) = (groups.into(), uses.into());
+        let groups = groups.into();
+        let uses = uses.into();
         Ok(Listings { classic, network, target_groups, groups, uses, neighbours })
     }
 
-    pub async fn read(&self, query: &Query, memory: &Memory) -> Result<Read> {
-        let (service, name) = (&*query.service, query.service.uid.cloud_name());
+    pub async fn read(&self, query: &Query, recent_writes: &RecentWrites) -> Result<Read> {
+        let service = &*query.service;
+        let name = query.service.uid.cloud_name();
         let is_wanted = service.want == Want::Present;
         let subnets = async {
             // The rules that other external Services want depend on their subnets.
@@ -142,13 +146,14 @@ impl Observer {
         let mut read = Read {
             name: name.clone(),
             began: Instant::now(),
-            seen: Seen::default(),
+            observed: ObservedState::default(),
             uses: Arc::default(),
             tags_denied: false,
         };
         let (listings, subnets) =
             match try_join!(self.listings.get(query.since, self.list()), subnets) {
-                // Where another controller makes all load balancers, we may have no right to look.
+                // If another controller manages all load balancers, our role may not allow these
+                // reads.
                 Err(error)
                     if error.kind() == ErrorKind::Denied
                         && external::is_elsewhere(service, &self.account.site.config) =>
@@ -157,10 +162,11 @@ impl Observer {
                 }
                 both => both?,
             };
-        let (site, all) = (&self.account.site, &listings.value);
+        let site = &self.account.site;
+        let all = &listings.value;
         read.began = listings.began;
         read.uses = all.uses.clone();
-        read.seen = Seen {
+        read.observed = ObservedState {
             classic: all.classic.get(&name).cloned(),
             neighbours: match &all.neighbours {
                 Err(denied) if external::is_selected(service) => return Err(denied.clone()),
@@ -168,24 +174,24 @@ impl Observer {
             },
             groups: all.groups.clone(),
             subnets,
-            ..Seen::default()
+            ..ObservedState::default()
         };
-        all.network_of(site, query, &mut read.seen);
+        all.network_of(site, query, &mut read.observed);
         if !is_wanted {
             self.user_tags.lock().remove(&name);
         } else {
-            let outcomes = memory.outcomes(&read, &[]);
+            let outcomes = recent_writes.outcomes(&read, &[]);
             self.read_parts(&mut read, &outcomes, query.spec.as_deref()).await?;
         }
         Ok(read)
     }
 
-    /// Adds what no listing shows. `outcomes` have this process's writes too, which tell all that is
-    /// needed of a load balancer that it has just made.
+    /// Reads what the list calls do not return. `outcomes` include this process's writes, so a load
+    /// balancer that it has just created needs no read.
     async fn read_parts(
         &self,
         read: &mut Read,
-        outcomes: &[Seen],
+        outcomes: &[ObservedState],
         spec: Option<&Spec>,
     ) -> Result<()> {
         let Some(known) = outcomes.first() else { return Ok(()) };
@@ -221,25 +227,25 @@ impl Observer {
         let ((attributes, listeners), tags, groups) =
             try_join!(settings, tags, try_join_all(groups))?;
         read.tags_denied = tagged.is_some() && tags.is_none();
-        read.seen.tags =
+        read.observed.tags =
             tags.or_else(|| tagged.and(self.user_tags.lock().get(&read.name).cloned()));
-        read.seen.attributes = attributes;
+        read.observed.attributes = attributes;
         let groups: BTreeMap<_, _> = groups.into_iter().map(|g| (g.arn.clone(), g)).collect();
-        for listed in &mut read.seen.target_groups {
+        for listed in &mut read.observed.target_groups {
             *listed = groups.get(&listed.arn).unwrap_or(listed).clone();
         }
-        read.seen.read_targets = groups.into();
-        if let Some(lb) = &mut read.seen.network {
+        read.observed.read_targets = groups.into();
+        if let Some(lb) = &mut read.observed.network {
             lb.listeners = listeners;
         }
         Ok(())
     }
 
-    /// Attributes are read if the Service sets some, or if a successor may have to inherit them.
+    /// Attributes are read if the Service sets some, or if a replacement may have to inherit them.
     async fn target_group(
         &self,
         group: &TargetGroup,
-        outcomes: &[Seen],
+        outcomes: &[ObservedState],
         spec: Option<&Spec>,
     ) -> Result<TargetGroup> {
         let apis = &self.account.apis;
@@ -252,7 +258,7 @@ impl Observer {
                 Some(spec)
                     if outcomes
                         .iter()
-                        .flat_map(|seen| &seen.target_groups)
+                        .flat_map(|observed| &observed.target_groups)
                         .any(|g| is_obsolete(g, spec)) =>
                 {
                     read.await.if_permitted()
@@ -260,7 +266,7 @@ impl Observer {
                 _ => Ok(None),
             }
         };
-        let is_written = |seen: &Seen| seen.existence.contains_key(&group.name);
+        let is_written = |observed: &ObservedState| observed.existence.contains_key(&group.name);
         match try_join!(network::targets(apis, group), attributes) {
             Ok((group, attributes)) => Ok(TargetGroup { attributes, ..group }),
             Err(error)
@@ -285,10 +291,11 @@ impl Observer {
     }
 }
 
-/// Reads the tags of many load balancers of one kind together.
+/// Batches the tag reads of load balancers of one kind.
 impl MergedWrite<String, Tags> for Observer {
     async fn write(&self, kind: &str, ids: &[String]) -> Result<Vec<Result<Tags>>> {
-        let (apis, mut found) = (&self.account.apis, BTreeMap::new());
+        let apis = &self.account.apis;
+        let mut found = BTreeMap::new();
         for some in ids.chunks(TAGGED_PER_CALL) {
             if kind == Kind::Classic.to_string() {
                 found.extend(classic::tags(apis, some).await?);

@@ -1,4 +1,4 @@
-//! Which of the planned writes are safe now, and what each of AWS's refusals leads to.
+//! Which of the planned writes are safe now, and how each AWS error is handled.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,89 +9,93 @@ use super::groups::{DEFAULT_RULE_QUOTA, Groups};
 use super::steps::{Plan, Planned, Stage, Write};
 use super::{classic, network, own_group};
 
-/// How long the interfaces of a deleted load balancer may hold its security group.
+/// How long the ENIs of a deleted load balancer may still use its security group.
 const GROUP_RELEASE: Duration = Duration::from_secs(600);
-/// How long AWS may refuse a write because it has not caught up with the one before.
+/// How long AWS may reject a write because the previous one has not propagated yet.
 const CATCH_UP: Duration = Duration::from_secs(30);
 
-/// What follows from a refusal, if not just the Service's failure.
+/// How an AWS error is handled, if it does not simply fail the Service.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Setback {
-    /// It passes by itself, and is a failure only if it lasts longer than this.
+pub(super) enum Rejection {
+    /// It is temporary, and fails the Service only if it lasts longer than this.
     Wait(Duration),
     /// The Service works without the write. It gets a Warning.
     Skip,
-    /// A quota or a port is used up, and a removal that is planned for later may make room.
+    /// A quota or a port is used up, and a removal that is planned for a later stage may free it.
     Full,
 }
 
-/// The refusals in this sync, by [`Write::resource`].
-pub(super) type Setbacks = BTreeMap<String, (Setback, Error)>;
+/// The rejected calls of this sync, by [`Write::resource`].
+pub(super) type Rejections = BTreeMap<String, (Rejection, Error)>;
 
 /// `write` is `None` for a read.
-pub(super) fn setback(write: Option<&Write>, error: &Error, read_lag: Duration) -> Option<Setback> {
+pub(super) fn rejection(
+    write: Option<&Write>,
+    error: &Error,
+    read_lag: Duration,
+) -> Option<Rejection> {
     use own_group::Write::Delete;
     let code = error.code()?;
     let missing = code.ends_with("NotFound") || code == "InvalidSecurityGroup";
     let Some(write) = write else {
-        return missing.then_some(Setback::Wait(read_lag + CATCH_UP));
+        return missing.then_some(Rejection::Wait(read_lag + CATCH_UP));
     };
     Some(match (write, code) {
         (
             Write::Group(Delete { .. }) | Write::SharedGroup(Delete { .. }),
             "DependencyViolation",
-        ) => Setback::Wait(GROUP_RELEASE),
+        ) => Rejection::Wait(GROUP_RELEASE),
         // The group exists, and only a read can tell its ID.
-        (_, "InvalidGroup.Duplicate") => Setback::Wait(read_lag + CATCH_UP),
+        (_, "InvalidGroup.Duplicate") => Rejection::Wait(read_lag + CATCH_UP),
         (Write::Network(network::Write::DeleteTargetGroup(_)), "ResourceInUse") => {
-            Setback::Wait(CATCH_UP)
+            Rejection::Wait(CATCH_UP)
         }
         (_, "RulesPerSecurityGroupLimitExceeded" | "TooManyTargets" | "TooManyListeners")
-        | (Write::Classic(_), "DuplicateListener") => Setback::Full,
+        | (Write::Classic(_), "DuplicateListener") => Rejection::Full,
         (_, "CertificateNotFound") => return None,
-        _ if missing => Setback::Wait(CATCH_UP),
+        _ if missing => Rejection::Wait(CATCH_UP),
         (Write::Network(network::Write::InheritAttributes(..)), _)
             if error.kind() == ErrorKind::Unready =>
         {
-            Setback::Skip
+            Rejection::Skip
         }
         _ => return None,
     })
 }
 
-/// The writes of the first stage that has any. One that was refused holds back all later stages,
-/// but for a removal that makes room for it.
+/// The writes of the first stage that has any. A rejected write blocks all later stages, except a
+/// removal that makes room for it.
 pub(super) fn safe_now(
     mut left: Vec<Planned>,
-    setbacks: &Setbacks,
+    rejections: &Rejections,
     groups: &Groups,
 ) -> Vec<Planned> {
-    let setback =
-        |planned: &Planned| setbacks.get(&planned.write.resource()).map(|(kind, _)| *kind);
-    left.retain(|planned| setback(planned) != Some(Setback::Skip));
+    let rejection =
+        |planned: &Planned| rejections.get(&planned.write.resource()).map(|(kind, _)| *kind);
+    left.retain(|planned| rejection(planned) != Some(Rejection::Skip));
     let first = left.iter().map(|planned| planned.stage).min().unwrap_or(Stage::Tag);
     let mut now = Vec::new();
     for planned in left.iter().filter(|planned| planned.stage == first) {
-        match setback(planned) {
+        match rejection(planned) {
             None => now.push(planned),
-            Some(Setback::Full) => {
+            Some(Rejection::Full) => {
                 let fits = fits_afterwards(&planned.write, &left, groups);
                 now.extend(left.iter().filter(|it| fits && makes_room(&it.write, &planned.write)));
             }
             Some(_) => {}
         }
     }
-    now.into_iter().filter(|planned| setback(planned).is_none()).cloned().collect()
+    now.into_iter().filter(|planned| rejection(planned).is_none()).cloned().collect()
 }
 
-/// One plan from those for each possible outcome of earlier writes. While one of them waits for
-/// targets, the others take nothing away: it may be what the waiting one still relies on.
+/// Merges the plans for each possible outcome of earlier writes. While one of them waits for
+/// targets, the others remove nothing: the waiting one may still rely on it.
 pub(super) fn merge(plans: Vec<Plan>) -> Plan {
     let waits = |plan: &Plan| plan.holds_listener || plan.holds_member;
     let any_waits = plans.iter().any(waits);
     let safe_part = |mut plan: Plan| {
         if any_waits && !waits(&plan) {
-            plan.writes.retain(|planned| planned.stage < Stage::Leave);
+            plan.writes.retain(|planned| planned.stage < Stage::Deregister);
         }
         plan
     };
@@ -104,9 +108,9 @@ pub(super) fn merge(plans: Vec<Plan>) -> Plan {
     merged.unwrap_or_default()
 }
 
-/// The process before this one may have removed what reads still show. So before a write that
-/// relies on the other paths of traffic, those are written again. `distrusted` is the plan for
-/// [`Seen::distrust`](super::seen::Seen::distrust).
+/// The previous process may have removed something that stale reads still show. So before a write
+/// that relies on the other traffic paths, those are written again. `distrusted` is the plan for
+/// [`ObservedState::distrust`](super::observed::ObservedState::distrust).
 pub(super) fn reassert(left: &mut Vec<Planned>, distrusted: impl FnOnce() -> Vec<Planned>) {
     use network::Write::{ModifyListener, Register};
     let relies =
@@ -121,7 +125,7 @@ pub(super) fn reassert(left: &mut Vec<Planned>, distrusted: impl FnOnce() -> Vec
             Write::Network(ModifyListener { new, old_target }) if new.target == *old_target => {
                 stage
             }
-            // If a listener is as wanted already, this works, and it is not deleted to make room.
+            // Creating an identical listener succeeds, so it need not be deleted first.
             Write::Classic(classic::Write::Listen(_)) => Stage::Reassert,
             _ => continue,
         };
@@ -141,7 +145,7 @@ pub(super) fn is_removal(write: &Write) -> bool {
     }
 }
 
-/// Old rules go first only if the new ones are sure to fit once all of those have gone.
+/// Old rules are removed first only if the new ones are then certain to fit.
 fn fits_afterwards(refused: &Write, left: &[Planned], groups: &Groups) -> bool {
     let Write::Rules(new) = refused else { return true };
     let mut going = BTreeSet::new();
@@ -190,22 +194,22 @@ mod tests {
             write: Write::Rules(RuleEdit::new(action, "sg-1", rules)),
             changes: Vec::new(),
         };
-        for (new, setback, expected) in [
-            (60, None, vec![Stage::Admit]),
-            (60, Some(Setback::Full), vec![Stage::Detach]),
-            (61, Some(Setback::Full), vec![]),
-            (60, Some(Setback::Wait(CATCH_UP)), vec![]),
-            (60, Some(Setback::Skip), vec![Stage::Detach]),
+        for (new, rejection, expected) in [
+            (60, None, vec![Stage::AllowSources]),
+            (60, Some(Rejection::Full), vec![Stage::Detach]),
+            (61, Some(Rejection::Full), vec![]),
+            (60, Some(Rejection::Wait(CATCH_UP)), vec![]),
+            (60, Some(Rejection::Skip), vec![Stage::Detach]),
         ] {
-            let admit = edit(Stage::Admit, Action::Create, rules(100..100 + new));
+            let admit = edit(Stage::AllowSources, Action::Create, rules(100..100 + new));
             let refusal = |kind| (admit.write.resource(), (kind, Error::transient("refused")));
-            let setbacks = setback.map(refusal).into_iter().collect();
+            let rejections = rejection.map(refusal).into_iter().collect();
             let left = vec![edit(Stage::Detach, Action::Delete, rules(0..40)), admit];
 
-            let now = safe_now(left, &setbacks, &groups);
+            let now = safe_now(left, &rejections, &groups);
 
             let stages: Vec<_> = now.iter().map(|planned| planned.stage).collect();
-            assert_eq!(stages, expected, "{new} rules after {setback:?}");
+            assert_eq!(stages, expected, "{new} rules after {rejection:?}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! From what a Service wants and what the cloud has to a plan, with no call and no clock.
+//! Computes a plan from a Service and its observed resources, with no I/O and no clock.
 
 use cloud_api::{
     Action, Change, Cluster, Error, Impact, Part, Result, Scope, Service, Tags, Uid, Want,
@@ -7,53 +7,58 @@ use cloud_api::{
 use super::annotations::TYPE;
 use super::attributes::{self, Attributes};
 use super::members::{Backends, Machines};
-use super::seen::Seen;
+use super::observed::ObservedState;
 use super::spec::{Kind, Spec};
 use super::steps::{Plan, Write, listed};
 use super::{classic, external, names, network, node_rules, own_group};
 use crate::account::Site;
 
-/// All that a plan is made from, but for the [`Spec`], which an invalid Service lacks.
-pub(super) struct Facts<'a> {
+/// The inputs of a plan, except the [`Spec`], which an invalid Service lacks.
+pub(super) struct PlanInput<'a> {
     pub site: &'a Site,
     pub cluster: &'a Cluster,
     pub service: &'a Service,
     /// The load balancer's name, or the one that it will get.
     pub name: String,
-    pub seen: &'a Seen,
+    pub observed: &'a ObservedState,
     /// `None` leaves the members as they are.
     pub backends: Option<&'a Backends>,
     pub machines: &'a Machines,
-    /// Whether writes wait for targets to be in service. A dry run lists them at once.
+    /// Whether writes wait for targets to become healthy. A dry run lists them at once.
     pub waits: bool,
 }
 
-pub(super) fn of(facts: &Facts, spec: Result<&Spec, &Error>, scope: Scope) -> Plan {
-    if facts.service.want == Want::Absent {
-        return delete(facts);
+pub(super) fn of(input: &PlanInput, spec: Result<&Spec, &Error>, scope: Scope) -> Plan {
+    if input.service.want == Want::Absent {
+        return delete(input);
     }
     let mut plan = if scope == Scope::Everything {
-        let plan = spec.map_err(Error::clone).and_then(|spec| ensure(facts, spec));
-        plan.unwrap_or_else(|error| Plan { refusal: Some(error), ..follow_nodes(facts, None) })
+        let plan = spec.map_err(Error::clone).and_then(|spec| ensure(input, spec));
+        plan.unwrap_or_else(|error| Plan { refusal: Some(error), ..sync_members(input, None) })
     } else {
-        follow_nodes(facts, spec.ok().filter(|spec| super::limits::check(facts, spec).is_ok()))
+        sync_members(input, spec.ok().filter(|spec| super::limits::check(input, spec).is_ok()))
     };
-    plan.warnings.extend(facts.backends.iter().flat_map(|backends| backends.warnings.clone()));
+    plan.warnings.extend(input.backends.iter().flat_map(|backends| backends.warnings.clone()));
     plan
 }
 
-/// Makes all of the load balancer as `spec` wants it.
-fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
-    super::limits::check(facts, spec)?;
+/// Plans a full sync of the load balancer to `spec`.
+fn ensure(input: &PlanInput, spec: &Spec) -> Result<Plan> {
+    super::limits::check(input, spec)?;
     let mut plan = Plan::default();
-    if facts.seen.network.as_ref().is_some_and(|lb| lb.stack.is_some() != spec.external.is_some()) {
+    if input
+        .observed
+        .network
+        .as_ref()
+        .is_some_and(|lb| lb.stack.is_some() != spec.external.is_some())
+    {
         return Err(Error::invalid(format!(
             "{}: the Service has a network load balancer of another type; restore the annotation, \
              or make a new Service",
             TYPE.name
         )));
     }
-    if let Some(lb) = &facts.seen.second_network {
+    if let Some(lb) = &input.observed.second_network {
         let why = format!("the Service also has {}, which stays until it is deleted", lb.hostname);
         plan.warn("SecondLoadBalancer", why);
     }
@@ -61,7 +66,7 @@ fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
         plan.overexposed("MisspeltRestriction", why.clone());
     }
     let other = if spec.kind == Kind::Classic { Kind::Network } else { Kind::Classic };
-    match (facts.seen.hostname(spec.kind), facts.seen.hostname(other)) {
+    match (input.observed.hostname(spec.kind), input.observed.hostname(other)) {
         (None, Some(_)) => {
             return Err(Error::invalid(format!(
                 "{}: the Service has a {other}, which cannot become a {}; restore the annotation, \
@@ -74,32 +79,32 @@ fn ensure(facts: &Facts, spec: &Spec) -> Result<Plan> {
             format!("the Service also has the {other} {hostname}, which stays until it is deleted"),
         ),
         (_, None) if other == Kind::Network => {
-            network::delete(facts, &mut plan);
-            own_group::remove(facts, other, &mut plan);
+            network::delete(input, &mut plan);
+            own_group::remove(input, other, &mut plan);
         }
-        (_, None) => own_group::remove(facts, other, &mut plan),
+        (_, None) => own_group::remove(input, other, &mut plan),
     }
     match spec.kind {
-        Kind::Classic => classic::ensure(facts, spec, &mut plan)?,
-        Kind::Network => network::ensure(facts, spec, &mut plan)?,
+        Kind::Classic => classic::ensure(input, spec, &mut plan)?,
+        Kind::Network => network::ensure(input, spec, &mut plan)?,
     }
-    if spec.external.is_none() && facts.seen.second_network.is_none() {
-        external::release(facts, &mut plan);
+    if spec.external.is_none() && input.observed.second_network.is_none() {
+        external::release(input, &mut plan);
     }
-    let opens_a_port = plan.writes.iter().any(|it| opens_a_port(facts, &it.write));
+    let opens_a_port = plan.writes.iter().any(|it| opens_a_port(input, &it.write));
     match plan.overexposure.take().filter(|_| opens_a_port) {
         Some(why) => Err(Error::invalid(why)),
         None => Ok(plan),
     }
 }
 
-fn opens_a_port(facts: &Facts, write: &Write) -> bool {
+fn opens_a_port(input: &PlanInput, write: &Write) -> bool {
     use {classic::Write as Classic, network::Write as Network};
     match write {
-        // A classic listener is also made again for a new certificate. Only the group in front
-        // tells whether its port was open, and in the user's groups that is for the user to say.
+        // A CLB listener is also recreated for a new certificate. Only our own security group shows
+        // whether its port was open; with the user's groups, that is the user's decision.
         Write::Classic(Classic::Listen(new)) => {
-            own_group::find(facts, Kind::Classic).is_some_and(|own| {
+            own_group::find(input, Kind::Classic).is_some_and(|own| {
                 let was_open = |port| own.rules.keys().any(|rule| rule.covers("tcp", port));
                 !new.iter().all(|listener| was_open(listener.port))
             })
@@ -110,23 +115,23 @@ fn opens_a_port(facts: &Facts, write: &Write) -> bool {
     }
 }
 
-/// Moves only the members, and the rules that admit traffic to them.
-fn follow_nodes(facts: &Facts, spec: Option<&Spec>) -> Plan {
+/// Plans only the members, and the rules that allow traffic to them.
+fn sync_members(input: &PlanInput, spec: Option<&Spec>) -> Plan {
     let mut plan = Plan::default();
-    classic::follow_nodes(facts, &mut plan);
-    network::follow_nodes(facts, spec, &mut plan);
+    classic::sync_members(input, &mut plan);
+    network::sync_members(input, spec, &mut plan);
     plan
 }
 
-/// Looks for each leftover of either kind on its own, whatever the annotations say by now.
-fn delete(facts: &Facts) -> Plan {
+/// Deletes every leftover resource of either kind, whatever the annotations say now.
+fn delete(input: &PlanInput) -> Plan {
     let mut plan = Plan::default();
-    node_rules::release(facts, &mut plan);
-    classic::delete(facts, &mut plan);
-    network::delete(facts, &mut plan);
-    own_group::remove(facts, Kind::Classic, &mut plan);
-    own_group::remove(facts, Kind::Network, &mut plan);
-    external::release(facts, &mut plan);
+    node_rules::release(input, &mut plan);
+    classic::delete(input, &mut plan);
+    network::delete(input, &mut plan);
+    own_group::remove(input, Kind::Classic, &mut plan);
+    own_group::remove(input, Kind::Network, &mut plan);
+    external::release(input, &mut plan);
     plan
 }
 
@@ -134,9 +139,9 @@ pub(super) fn scheme(internal: bool) -> &'static str {
     if internal { "internal" } else { "internet-facing" }
 }
 
-/// The rules and descriptions that both kinds share.
-impl Facts<'_> {
-    /// The Service to which Kubernetes has given this port of the Nodes.
+/// The checks and change descriptions that CLBs and NLBs share.
+impl PlanInput<'_> {
+    /// The Service that has this node port.
     pub fn owner_of_node_port(&self, port: i32) -> Option<&Uid> {
         let has_port = |service: &&Service| {
             service.want == Want::Present && super::spec::node_ports(service).any(|p| p == port)
@@ -155,21 +160,22 @@ impl Facts<'_> {
 
     /// The user's tags that an existing load balancer lacks.
     pub fn new_tags(&self, spec: &Spec) -> Tags {
-        let Some(actual) = &self.seen.tags else { return Tags::new() };
+        let Some(actual) = &self.observed.tags else { return Tags::new() };
         let ours = self.tags(spec, "", &Tags::new());
         let mut new = spec.user_tags.clone();
         new.retain(|key, value| !ours.contains_key(key) && actual.get(key) != Some(value));
         new
     }
 
-    pub fn retagging(&self, name: &str, new: &Tags) -> Change {
-        let old = self.seen.tags.clone().unwrap_or_default();
+    pub fn tag_change(&self, name: &str, new: &Tags) -> Change {
+        let old = self.observed.tags.clone().unwrap_or_default();
         attributes::describe(Change::new(Action::Update, "tags of", name), &old, new)
     }
 
-    /// The attributes as they are, those that must change, and the description of that.
+    /// The current attributes, those that must change, and the description of the change.
     pub fn attribute_changes(&self, spec: &Spec) -> Option<(Attributes, Attributes, Change)> {
-        let actual = self.seen.attributes.clone().unwrap_or_else(|| attributes::initial(spec.kind));
+        let actual =
+            self.observed.attributes.clone().unwrap_or_else(|| attributes::initial(spec.kind));
         let changed = attributes::differing(&spec.attributes, &actual);
         let change = Change::new(Action::Update, spec.kind.to_string(), &self.name);
         let change = attributes::describe(change, &actual, &changed);
@@ -179,7 +185,8 @@ impl Facts<'_> {
     pub fn check_scheme(&self, spec: &Spec, internal: bool, plan: &mut Plan) {
         let asked = spec.exposure.scheme_annotation.filter(|_| spec.exposure.internal != internal);
         let Some(name) = asked else { return };
-        let (is, wanted) = (scheme(internal), scheme(!internal));
+        let is = scheme(internal);
+        let wanted = scheme(!internal);
         let why =
             format!("{name}: the load balancer stays {is}; only a new Service can be {wanted}");
         if internal {
@@ -189,7 +196,7 @@ impl Facts<'_> {
         }
     }
 
-    /// Takes note that nothing of ours keeps out the sources that the Service does not name.
+    /// Records that the Service's source restrictions cannot be enforced.
     pub fn cannot_restrict(&self, spec: &Spec, why: &str, plan: &mut Plan) {
         if spec.exposure.is_restricted {
             let message = format!("the source ranges and prefix lists cannot be enforced: {why}");
@@ -212,7 +219,7 @@ impl Facts<'_> {
         change.field("DNSName", hostname, "").impact(Impact::ChangesAddress)
     }
 
-    pub fn regrouping(&self, kind: Kind, old: &[String], new: &[String]) -> Change {
+    pub fn security_group_change(&self, kind: Kind, old: &[String], new: &[String]) -> Change {
         let loses = old.iter().any(|id| !new.contains(id));
         Change::new(Action::Update, kind.to_string(), &self.name)
             .part(Part::Firewall)

@@ -60,7 +60,8 @@ impl Probe {
             (false, None) if is_external => (10, 3, 3),
             (false, None) => (30, 3, 3),
         };
-        // Go never read an NLB's timeout, so a Service that it served may have any.
+        // Go never read an NLB's timeout annotation, so an existing Service may have an invalid
+        // one.
         let timeout = number(annotations, &a::PROBE_TIMEOUT, 2..=120).or_else(|error| {
             warnings
                 .extend((!classic).then(|| Warning::new("IgnoredAnnotation", error.to_string())));
@@ -77,16 +78,20 @@ impl Probe {
             unhealthy: number(annotations, &a::UNHEALTHY, 2..=10)?.unwrap_or(unhealthy),
         };
         if classic || local.is_some() || shared.is_none() {
-            probe.aim(service, classic)?;
-            // The shared probe's path is not one that the application answers.
+            probe.apply_target_annotations(service, classic)?;
+            // The application does not serve the shared health check's path.
             if let (None, None, Some((port, _))) = (probe.port, local, shared) {
                 let why = "the shared probe keeps its own port";
-                warnings.extend(super::spec::inert(annotations, &[a::PROBE_PORT], why));
+                warnings.extend(super::spec::warn_ignored(annotations, &[a::PROBE_PORT], why));
                 probe.port = Some(port.into());
             }
         } else {
             let aims = [a::PROBE_PROTOCOL, a::PROBE_PORT, a::PROBE_PATH];
-            warnings.extend(super::spec::inert(annotations, &aims, "the shared probe is in use"));
+            warnings.extend(super::spec::warn_ignored(
+                annotations,
+                &aims,
+                "the shared probe is in use",
+            ));
         }
         match probe.timeout {
             Some(timeout) if classic && (timeout > 60 || timeout >= probe.interval) => {
@@ -94,7 +99,7 @@ impl Probe {
             }
             Some(timeout) if timeout > probe.interval => {
                 let why = "it is longer than the interval";
-                warnings.extend(super::spec::inert(annotations, &[a::PROBE_TIMEOUT], why));
+                warnings.extend(super::spec::warn_ignored(annotations, &[a::PROBE_TIMEOUT], why));
                 probe.timeout = None;
             }
             _ => {}
@@ -105,7 +110,7 @@ impl Probe {
         Ok(probe)
     }
 
-    /// aws-load-balancer-controller leaves no setting to AWS.
+    /// Fills in aws-load-balancer-controller's defaults: it leaves no setting to AWS.
     fn complete_external(&mut self, annotations: Annotations, timeout: i32) -> Result<()> {
         let fitting = if timeout > self.interval { self.interval - 1 } else { timeout };
         self.timeout.get_or_insert(fitting);
@@ -117,8 +122,8 @@ impl Probe {
         Ok(())
     }
 
-    /// Applies the annotations that say where to probe.
-    fn aim(&mut self, service: &Service, classic: bool) -> Result<()> {
+    /// Applies the annotations for the health check's protocol, port and path.
+    fn apply_target_annotations(&mut self, service: &Service, classic: bool) -> Result<()> {
         let annotations = Annotations::new(&service.annotations);
         let known =
             |p: &String| matches!(&**p, "TCP" | "HTTP" | "HTTPS") || (classic && p == "SSL");
@@ -150,7 +155,7 @@ impl Probe {
         Ok(())
     }
 
-    /// The port as a target group spells it.
+    /// The port in a target group's format.
     pub fn port_text(&self) -> String {
         self.port.map_or_else(|| TRAFFIC_PORT.into(), |port| port.to_string())
     }

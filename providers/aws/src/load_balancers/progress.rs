@@ -1,4 +1,4 @@
-//! One sync of one Service: the calls that it makes, and what it has learnt from them.
+//! The state of one sync of one Service: its calls and their results.
 
 use std::sync::Arc;
 
@@ -8,44 +8,44 @@ use tokio::time::Instant;
 
 use super::apply::Target;
 use super::members::Machines;
-use super::memory::Read;
 use super::observe::Query;
-use super::order::Setbacks;
-use super::seen::Seen;
+use super::observed::ObservedState;
+use super::order::Rejections;
+use super::recent_writes::Read;
 use super::spec::Spec;
 use super::steps::Write;
 
-/// Names the resource of every read.
+/// The resource key of every read.
 pub(super) const READ: &str = "reads";
 
 pub(crate) struct Wanted {
     pub(super) spec: Result<Arc<Spec>>,
     pub(super) warnings: Vec<Warning>,
-    /// Dropped when the sync ends, which gives up its writes that still wait for a token.
+    /// Dropped when the sync ends, which cancels its writes that still wait for a rate limit token.
     pub(super) alive: watch::Sender<()>,
 }
 
 #[derive(Default)]
-pub(crate) struct Progress {
-    /// The sync that all else is from. One that was cut short leaves its state to the next.
+pub(crate) struct SyncState {
+    /// The sync that the other fields belong to. An interrupted one leaves its state to the next.
     pub(super) sync: Option<watch::Receiver<()>>,
     pub(super) read: Option<Arc<Read>>,
-    /// What `read` and the writes since add up to: see [`Memory::outcomes`].
+    /// `read` with the writes since applied: see [`RecentWrites::outcomes`].
     ///
-    /// [`Memory::outcomes`]: super::memory::Memory::outcomes
-    pub(super) outcomes: Vec<Seen>,
-    /// The same without trust in the read, while that may hide an earlier process's writes.
-    pub(super) distrusted: Option<Seen>,
+    /// [`RecentWrites::outcomes`]: super::recent_writes::RecentWrites::outcomes
+    pub(super) outcomes: Vec<ObservedState>,
+    /// The same without trusting the read, while that may miss an earlier process's writes.
+    pub(super) distrusted: Option<ObservedState>,
     pub(super) machines: Machines,
     pub(super) simulated: Vec<Write>,
-    pub(super) setbacks: Setbacks,
-    /// Those of the plans whose writes were sent.
+    pub(super) rejections: Rejections,
+    /// The warnings of the plans whose writes were sent.
     pub(super) warnings: Vec<Warning>,
     pub(super) calls_under_way: usize,
     pub(super) written_since_read: bool,
 }
 
-impl Progress {
+impl SyncState {
     pub(super) fn is_from(&self, sync: &watch::Receiver<()>) -> bool {
         self.sync.as_ref().is_some_and(|own| own.same_channel(sync))
     }

@@ -1,4 +1,4 @@
-//! AWS's load balancers as the kit's step function. Each Service has a state of its own.
+//! AWS's load balancers as the kit's `Reconciler`. Each Service has a state of its own.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -17,13 +17,13 @@ use super::annotations::{NODE_LABELS, pairs};
 use super::apply::{Target, apply};
 use super::external;
 use super::members::{self, Backends};
-use super::memory::{Memory, Read};
 use super::observe::{Observer, Query};
-use super::order::{self, Setback};
-use super::plan::{self, Facts};
-use super::progress::{Call, Progress, READ, Reply, Request, Wanted};
+use super::observed::ObservedState;
+use super::order::{self, Rejection};
+use super::plan::{self, PlanInput};
+use super::progress::{Call, READ, Reply, Request, SyncState, Wanted};
+use super::recent_writes::{Read, RecentWrites};
 use super::rule_writer::RuleWriter;
-use super::seen::Seen;
 use super::spec::Spec;
 use super::steps::{Plan, Planned, SHARED_GROUP, Write};
 use crate::account::Account;
@@ -32,7 +32,7 @@ use crate::api::unless_superseded;
 pub(crate) struct Balancers {
     pub(super) account: Arc<Account>,
     pub(super) observer: Observer,
-    memory: Memory,
+    recent_writes: RecentWrites,
     rules: RuleWriter,
     /// When it was first asked to write. Until then another process may have been the leader.
     started: OnceLock<Instant>,
@@ -44,7 +44,7 @@ impl Balancers {
     pub fn new(account: Arc<Account>) -> Self {
         Self {
             observer: Observer::new(account.clone()),
-            memory: Memory::new(account.read_lag),
+            recent_writes: RecentWrites::new(account.read_lag),
             rules: RuleWriter::new(),
             started: OnceLock::new(),
             waiting: Mutex::default(),
@@ -65,37 +65,37 @@ impl Balancers {
         external::is_elsewhere(service, &self.account.site.config)
     }
 
-    /// Whether the read may not show the last writes of the process before this one.
-    fn may_be_inherited(&self, mode: Mode, read: &Read) -> bool {
+    /// Whether the read may miss the last writes of the previous process.
+    fn may_miss_earlier_writes(&self, mode: Mode, read: &Read) -> bool {
         let young = |started: &Instant| read.began < *started + self.account.read_lag;
         mode == Mode::Apply && self.started.get().is_some_and(young)
     }
 
-    /// Whether the status names a load balancer, or a listener a target group, that no read shows
-    /// and that the process before this one may just have made.
-    pub(super) fn awaits_evidence(
+    /// Whether the status names a load balancer, or a listener names a target group, that reads do
+    /// not show and that the previous process may have just created.
+    pub(super) fn awaits_consistent_read(
         &self,
         service: &Service,
         mode: Mode,
         read: &Read,
-        seen: &Seen,
+        observed: &ObservedState,
     ) -> bool {
-        let known = seen.classic.is_some()
-            || seen.network.is_some()
-            || seen.existence.keys().any(|label| label != SHARED_GROUP);
+        let known = observed.classic.is_some()
+            || observed.network.is_some()
+            || observed.existence.keys().any(|label| label != SHARED_GROUP);
         let is_ours = !service.ingress.is_empty() && !self.is_elsewhere(service);
-        let mut listeners = seen.network.iter().flat_map(|lb| &lb.listeners);
+        let mut listeners = observed.network.iter().flat_map(|lb| &lb.listeners);
         let lacks_group = listeners.any(|listener| {
             !listener.target.is_empty()
-                && seen.target_groups.iter().all(|group| group.name != listener.target)
+                && observed.target_groups.iter().all(|group| group.name != listener.target)
         });
-        self.may_be_inherited(mode, read) && ((is_ours && !known) || lacks_group)
+        self.may_miss_earlier_writes(mode, read) && ((is_ours && !known) || lacks_group)
     }
 
     /// Whether the Service may have a resource or a rule that the read does not show yet.
-    pub(super) fn may_have_more(&self, read: &Read, seen: &Seen) -> bool {
-        let missed = self.memory.missed.view(&read.name, None, read.began);
-        missed.settled().is_some() || !seen.maybe_made.is_empty()
+    pub(super) fn may_have_more(&self, read: &Read, observed: &ObservedState) -> bool {
+        let missed = self.recent_writes.missed.view(&read.name, None, read.began);
+        missed.settled().is_some() || !observed.maybe_made.is_empty()
     }
 
     /// `None` if the instances among the members must stay as they are, or none is wanted.
@@ -103,42 +103,43 @@ impl Balancers {
         &self,
         cluster: &Cluster,
         service: &Service,
-        state: &Progress,
+        state: &SyncState,
     ) -> Option<Backends> {
         let is_needed =
-            state.outcomes.first().is_none_or(|seen| members::has_instances(service, seen));
+            state.outcomes.first().is_none_or(|observed| members::has_instances(service, observed));
         is_needed.then(|| Backends::of(&self.account.site, cluster, service, &state.machines))?
     }
 
-    /// The writes of every possible outcome, so that a write of unknown outcome is sent again, or
-    /// its undoing is.
+    /// Plans for every possible outcome, so that a write of unknown outcome is repeated or
+    /// reverted.
     pub(super) fn plan(
         &self,
         task: &Task<Wanted>,
         cluster: &Cluster,
         mode: Mode,
-        state: &Progress,
+        state: &SyncState,
     ) -> Plan {
-        let (site, service) = (&self.account.site, &*task.service);
+        let site = &self.account.site;
+        let service = &*task.service;
         let backends = self.backends(cluster, service, state);
         let spec = task.wanted.spec.as_deref();
         let external = spec.ok().filter(|spec| spec.external.is_some());
-        let plan_for = |seen: &Seen| {
-            let name = seen.network.as_ref().map(|lb| lb.name.clone());
+        let plan_for = |observed: &ObservedState| {
+            let name = observed.network.as_ref().map(|lb| lb.name.clone());
             let name = name.or_else(|| Some(external::balancer_name(site, service, external?)));
-            let facts = Facts {
+            let input = PlanInput {
                 site,
                 cluster,
                 service,
                 name: name
-                    .filter(|_| seen.classic.is_none())
+                    .filter(|_| observed.classic.is_none())
                     .unwrap_or_else(|| service.uid.cloud_name()),
-                seen,
+                observed,
                 backends: backends.as_ref(),
                 machines: &state.machines,
                 waits: mode == Mode::Apply,
             };
-            plan::of(&facts, spec, task.scope)
+            plan::of(&input, spec, task.scope)
         };
         let mut plan = order::merge(state.outcomes.iter().map(plan_for).collect());
         if let Some(distrusted) = &state.distrusted {
@@ -147,8 +148,14 @@ impl Balancers {
         plan
     }
 
-    fn steps(&self, task: &Task<Wanted>, pass: &Pass<Wanted>, state: &Progress) -> Vec<Step<Call>> {
-        let (service, uid) = (&task.service, || [task.service.uid.clone()]);
+    fn steps(
+        &self,
+        task: &Task<Wanted>,
+        pass: &Pass<Wanted>,
+        state: &SyncState,
+    ) -> Vec<Step<Call>> {
+        let service = &task.service;
+        let uid = || [task.service.uid.clone()];
         let sync = task.wanted.alive.subscribe();
         let call = |request| Call { request, mode: pass.mode, sync: sync.clone() };
         let read_again = || {
@@ -163,18 +170,21 @@ impl Balancers {
         if !state.is_from(&sync) {
             return read_again();
         }
-        let (Some(read), Some(seen)) = (&state.read, state.outcomes.first()) else { return vec![] };
-        if state.setbacks.contains_key(READ) || self.awaits_evidence(service, pass.mode, read, seen)
+        let (Some(read), Some(observed)) = (&state.read, state.outcomes.first()) else {
+            return vec![];
+        };
+        if state.rejections.contains_key(READ)
+            || self.awaits_consistent_read(service, pass.mode, read, observed)
         {
             return vec![];
         }
-        let mut unread = members::instances(&self.account.site, pass.cluster, service, seen);
+        let mut unread = members::instances(&self.account.site, pass.cluster, service, observed);
         unread.retain(|id| !state.machines.contains_key(id));
         if !unread.is_empty() {
             return vec![Step::read(READ, call(Request::Instances(unread, task.since)), uid())];
         }
         let plan = self.plan(task, pass.cluster, pass.mode, state);
-        let writes = order::safe_now(plan.writes, &state.setbacks, &seen.groups);
+        let writes = order::safe_now(plan.writes, &state.rejections, &observed.groups);
         if writes.is_empty()
             && (plan.holds_listener || plan.holds_member)
             && state.written_since_read
@@ -182,7 +192,7 @@ impl Balancers {
             return read_again();
         }
         let step = |planned: Planned| {
-            let target = Target { read: read.clone(), arns: seen.arns(&read.name) };
+            let target = Target { read: read.clone(), arns: observed.arns(&read.name) };
             let resource = planned.write.resource();
             let call = call(Request::Write(Box::new(planned.write), target, plan.warnings.clone()));
             Step::write(resource, call, [(service.uid.clone(), planned.changes)])
@@ -194,7 +204,7 @@ impl Balancers {
 impl Reconciler for Balancers {
     const SHARED: bool = false;
     type Wanted = Wanted;
-    type State = Progress;
+    type State = SyncState;
     type Call = Call;
     type Reply = Reply;
 
@@ -207,7 +217,7 @@ impl Reconciler for Balancers {
         Wanted { spec, warnings, alive: watch::Sender::new(()) }
     }
 
-    fn next(&self, pass: &Pass<Wanted>, state: &Progress) -> Next<Call> {
+    fn next(&self, pass: &Pass<Wanted>, state: &SyncState) -> Next<Call> {
         // A stage ends before the next is planned.
         let due = pass
             .tasks()
@@ -215,9 +225,9 @@ impl Reconciler for Balancers {
         due.flat_map(|task| self.steps(task, pass, state)).collect::<Vec<_>>().into()
     }
 
-    fn begin(&self, state: &mut Progress, call: &Call) {
+    fn begin(&self, state: &mut SyncState, call: &Call) {
         if !state.is_from(&call.sync) {
-            *state = Progress { sync: Some(call.sync.clone()), ..Progress::default() };
+            *state = SyncState { sync: Some(call.sync.clone()), ..SyncState::default() };
         }
         state.calls_under_way += 1;
         if call.mode == Mode::Apply {
@@ -226,18 +236,21 @@ impl Reconciler for Balancers {
     }
 
     async fn send(&self, call: &Call) -> Result<Reply> {
-        let (account, mut reply) = (&*self.account, Reply::default());
+        let account = &*self.account;
+        let mut reply = Reply::default();
         match &call.request {
             Request::Read(query) => {
                 reply.read =
-                    Some(Box::new(Box::pin(self.observer.read(query, &self.memory)).await?));
+                    Some(Box::new(Box::pin(self.observer.read(query, &self.recent_writes)).await?));
             }
             Request::Instances(ids, since) => {
-                reply.machines = account.directory.get(&account.apis, ids, *since).await?;
+                reply.machines = account.instance_cache.get(&account.apis, ids, *since).await?;
             }
             Request::Write(write, target, _) => {
-                let sent = apply(account, &self.memory, &self.rules, target, (**write).clone());
-                // A call for rules may serve other Services too.
+                let sent =
+                    apply(account, &self.recent_writes, &self.rules, target, (**write).clone());
+                // Rule edits are not cancelled, since their call may be batched with other
+                // Services'.
                 match **write {
                     Write::Rules(_) => sent.await?,
                     _ => unless_superseded(call.sync.clone(), sent).await?,
@@ -247,11 +260,11 @@ impl Reconciler for Balancers {
         Ok(reply)
     }
 
-    fn simulate(&self, _: &Progress, _: &Call) -> Result<Reply> {
+    fn simulate(&self, _: &SyncState, _: &Call) -> Result<Reply> {
         Ok(Reply::default())
     }
 
-    fn fold(&self, state: &mut Progress, call: &Call, _: Instant, result: Result<Reply>) {
+    fn fold(&self, state: &mut SyncState, call: &Call, _: Instant, result: Result<Reply>) {
         state.calls_under_way -= 1;
         match (result, &call.request) {
             (Ok(_), Request::Write(write, _, warnings)) => {
@@ -259,9 +272,9 @@ impl Reconciler for Balancers {
                 state.warnings.extend(warnings.iter().cloned());
                 state.simulated.extend((call.mode != Mode::Apply).then(|| (**write).clone()));
                 if order::is_removal(write) {
-                    state.setbacks.retain(|_, (kind, _)| *kind != Setback::Full);
+                    state.rejections.retain(|_, (kind, _)| *kind != Rejection::Full);
                 }
-                self.account.directory.refresh(&mut state.machines);
+                self.account.instance_cache.refresh(&mut state.machines);
             }
             (Ok(Reply { read: Some(read), .. }), _) => {
                 state.read = Some(read.into());
@@ -269,30 +282,34 @@ impl Reconciler for Balancers {
             }
             (Ok(reply), _) => state.machines.extend(reply.machines),
             (Err(error), _) => {
-                if let Some(kind) = order::setback(call.write(), &error, self.account.read_lag) {
+                if let Some(kind) = order::rejection(call.write(), &error, self.account.read_lag) {
                     let resource = call.write().map_or(READ.into(), Write::resource);
-                    state.setbacks.insert(resource, (kind, error));
+                    state.rejections.insert(resource, (kind, error));
                 }
             }
         }
         let Some(read) = &state.read else { return };
-        state.outcomes = self.memory.outcomes(read, &state.simulated);
-        state.distrusted =
-            self.may_be_inherited(call.mode, read).then(|| self.memory.distrusted(read)).flatten();
+        state.outcomes = self.recent_writes.outcomes(read, &state.simulated);
+        state.distrusted = self
+            .may_miss_earlier_writes(call.mode, read)
+            .then(|| self.recent_writes.distrusted(read))
+            .flatten();
         if call.mode == Mode::Apply && call.write().is_some() {
-            self.memory.uses.record(read.name.clone(), state.outcomes.first().map(Seen::uses));
+            self.recent_writes
+                .uses
+                .record(read.name.clone(), state.outcomes.first().map(ObservedState::uses));
         }
     }
 
     fn recovery(&self, call: &Call, error: &Error) -> Recovery {
-        match order::setback(call.write(), error, self.account.read_lag) {
+        match order::rejection(call.write(), error, self.account.read_lag) {
             Some(_) => Recovery::Replan,
             None => Recovery::Fail,
         }
     }
 
-    fn report(&self, task: &Task<Wanted>, pass: &Pass<Wanted>, state: &Progress) -> Report {
-        self.conclude(task, pass, state)
+    fn report(&self, task: &Task<Wanted>, pass: &Pass<Wanted>, state: &SyncState) -> Report {
+        self.build_report(task, pass, state)
     }
 
     fn read_lag(&self) -> Duration {

@@ -1,4 +1,4 @@
-//! What a Service is told when no step is left for it.
+//! Builds a Service's report when it has no step left.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,23 +7,23 @@ use cloud_api::{Error, Ingress, Mode, Report, Result, Scope, State, Want, Warnin
 use cloud_kit::{Pass, Task};
 use tokio::time::Instant;
 
-use super::order::Setback;
-use super::progress::{Progress, Wanted};
+use super::order::Rejection;
+use super::progress::{SyncState, Wanted};
 use super::reconciler::Balancers;
 use super::spec::Kind;
 use super::steps::Plan;
 
-/// How often to look whether new targets are in service.
+/// The poll interval while new targets are not healthy yet.
 const HEALTH_POLL: Duration = Duration::from_secs(10);
-/// The least and the most time between two tries while AWS catches up.
+/// The minimum and maximum retry interval while AWS is catching up.
 const WAIT_POLL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(30));
 
 impl Balancers {
-    pub(super) fn conclude(
+    pub(super) fn build_report(
         &self,
         task: &Task<Wanted>,
         pass: &Pass<Wanted>,
-        state: &Progress,
+        state: &SyncState,
     ) -> Report {
         if let Some(state) = self.without_work(task) {
             return Report::new(Ok(state));
@@ -35,7 +35,7 @@ impl Balancers {
         report.members = self.standing(task, pass, state);
         let planned: BTreeSet<_> = state.warnings.iter().chain(&plan.warnings).collect();
         report.warnings = task.wanted.warnings.iter().chain(planned).cloned().collect();
-        let skipped = state.setbacks.values().filter(|(kind, _)| *kind == Setback::Skip);
+        let skipped = state.rejections.values().filter(|(kind, _)| *kind == Rejection::Skip);
         report
             .warnings
             .extend(skipped.map(|(_, why)| Warning::unmet("SettingRefused", why.to_string())));
@@ -45,7 +45,7 @@ impl Balancers {
         report
     }
 
-    /// `Pending`, for a time that grows with the wait, until `patience` is used up.
+    /// `Pending`, with a delay that grows with the wait. Fails once `patience` has passed.
     fn wait(&self, name: String, patience: Duration, error: &Error) -> Result<State> {
         let waited = self.waiting.lock().entry(name).or_insert_with(Instant::now).elapsed();
         if waited > patience {
@@ -58,39 +58,40 @@ impl Balancers {
         &self,
         task: &Task<Wanted>,
         mode: Mode,
-        state: &Progress,
+        state: &SyncState,
         plan: &Plan,
     ) -> Result<State> {
-        let (service, name) = (&task.service, task.service.uid.cloud_name());
-        let setbacks = || state.setbacks.values();
-        if let Some((_, error)) = setbacks().find(|(kind, _)| *kind == Setback::Full) {
+        let service = &task.service;
+        let name = task.service.uid.cloud_name();
+        let rejections = || state.rejections.values();
+        if let Some((_, error)) = rejections().find(|(kind, _)| *kind == Rejection::Full) {
             return Err(error.clone());
         }
-        for (kind, error) in setbacks() {
+        for (kind, error) in rejections() {
             match kind {
-                Setback::Wait(_) if task.scope == Scope::Members => return Err(error.clone()),
-                Setback::Wait(patience) => return self.wait(name, *patience, error),
+                Rejection::Wait(_) if task.scope == Scope::Members => return Err(error.clone()),
+                Rejection::Wait(patience) => return self.wait(name, *patience, error),
                 _ => {}
             }
         }
         if mode == Mode::Apply && task.scope == Scope::Everything {
             self.waiting.lock().remove(&name);
         }
-        let (Some(read), Some(seen)) = (&state.read, state.outcomes.first()) else {
+        let (Some(read), Some(observed)) = (&state.read, state.outcomes.first()) else {
             return Err(Error::transient("the load balancer was not read"));
         };
-        let unseen = self.awaits_evidence(service, mode, read, seen);
+        let unseen = self.awaits_consistent_read(service, mode, read, observed);
         let spec = match (task.scope, service.want, &plan.refusal) {
             (Scope::Members, ..) => return Ok(State::Ready(service.ingress.clone())),
             _ if unseen => return Ok(State::Pending(WAIT_POLL.1.min(self.account.read_lag))),
-            (_, Want::Absent, _) if !self.may_have_more(read, seen) => return Ok(State::Gone),
+            (_, Want::Absent, _) if !self.may_have_more(read, observed) => return Ok(State::Gone),
             (_, Want::Absent, _) => {
                 return Ok(State::Pending(WAIT_POLL.1.min(self.account.read_lag)));
             }
             (_, _, Some(refusal)) => return Err(refusal.clone()),
             _ => task.wanted.spec.as_ref().map_err(Error::clone)?,
         };
-        let failure = seen.network.as_ref().and_then(|lb| lb.failure.as_ref());
+        let failure = observed.network.as_ref().and_then(|lb| lb.failure.as_ref());
         if let Some(why) = failure.filter(|_| spec.kind == Kind::Network) {
             return Err(Error::unready(format!("AWS could not set the load balancer up: {why}")));
         }
@@ -100,8 +101,9 @@ impl Balancers {
         if mode == Mode::Apply && plan.writes.is_empty() {
             self.observer.note_tags(&name, &spec.user_tags);
         }
-        let hostname = seen.hostname(spec.kind).filter(|hostname| !hostname.is_empty());
-        // The API server takes lower case only, and a chosen name may have capitals.
-        Ok(State::Ready(Vec::from_iter(hostname.map(|it| Ingress::Hostname(it.to_lowercase())))))
+        let hostname = observed.hostname(spec.kind).filter(|hostname| !hostname.is_empty());
+        // The API server accepts only lower case, and a custom name may have capitals.
+        let ingress = hostname.map(|it| Ingress::Hostname(it.to_lowercase()));
+        Ok(State::Ready(ingress.into_iter().collect()))
     }
 }

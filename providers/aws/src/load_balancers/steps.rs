@@ -7,46 +7,46 @@ use cloud_api::{Action, Change, Error, Warning};
 use super::groups::RuleEdit;
 use super::{classic, network, own_group};
 
-/// The label of [`Write::existence`] that says nothing about any one Service.
+/// The [`Write::existence`] label of the backend group, which belongs to no single Service.
 pub(super) const SHARED_GROUP: &str = "the backend group";
 
-/// When a write is sent. Whatever is made comes before whatever is broken, and the writes of one
-/// stage do not depend on each other.
+/// When a write is sent. The order is make-before-break, and the writes of one stage do not depend
+/// on each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Stage {
-    /// The load balancer's own security group exists.
-    Group,
-    /// It admits the new sources.
-    Admit,
-    /// It stops admitting others to the wanted ports, before a new listener lets them in.
-    Restrict,
-    /// The load balancer and its target groups exist, with their old and new groups and subnets.
-    Make,
-    /// They have their settings.
+    /// Create the load balancer's own security group.
+    CreateGroup,
+    /// Allow the new sources in that group.
+    AllowSources,
+    /// Revoke other sources on the desired ports, before a new listener would let them in.
+    RestrictSources,
+    /// Create the load balancer and target groups, with both old and new groups and subnets.
+    Create,
+    /// Apply their settings.
     Configure,
-    /// Backend ports have their policies, and other Services' rules are off our node ports.
+    /// Set backend port policies, and revoke other Services' rules on our node ports.
     Prepare,
-    /// The same two steps on the Nodes, if they admit sources to our node ports that must go.
-    AdmitOnNodes,
+    /// Allow and then restrict on the Nodes, if they allow unwanted sources to our node ports.
+    AllowOnNodes,
     RestrictOnNodes,
-    /// The Nodes admit the new traffic, and are members.
-    Join,
-    /// Listeners that a stale read may hide are made again.
+    /// Allow the new traffic on the Nodes, and register the new members.
+    Register,
+    /// Create the listeners again, since reads of them may be stale.
     Reassert,
-    /// Listeners that stand in the way of new ones go.
-    Vacate,
+    /// Delete the listeners that conflict with new ones.
+    RemoveConflicting,
     Listen,
-    /// New listeners and their backend ports get their policies.
-    Bind,
-    /// Old listeners and members go, or the whole load balancer.
-    Leave,
-    /// The Nodes stop admitting the old traffic.
-    Close,
-    /// The load balancer lets go of old ports and groups.
+    /// Set the policies of new listeners and their backend ports.
+    SetPolicies,
+    /// Remove old listeners and members, or the whole load balancer.
+    Deregister,
+    /// Revoke the old traffic on the Nodes.
+    RevokeOnNodes,
+    /// Remove the load balancer's old ports and security groups.
     Detach,
-    /// What nothing uses any more goes.
-    Remove,
-    /// Tags come last, so that a refused one holds up no traffic.
+    /// Delete the resources that are now unused.
+    DeleteUnused,
+    /// Tags come last, so that a rejected tag blocks no traffic.
     Tag,
 }
 
@@ -61,7 +61,7 @@ pub(super) enum Write {
 }
 
 impl Write {
-    /// Names what is written. The writes of one stage differ in it.
+    /// A key for what is written, unique within a stage.
     pub fn resource(&self) -> String {
         match self {
             Self::Group(write) | Self::SharedGroup(write) => write.resource().into(),
@@ -103,21 +103,21 @@ pub(super) struct Planned {
     pub changes: Vec<Change>,
 }
 
-/// All the writes that are left. Only the first stage is ever sent, and the rest is planned again,
-/// so a later write may name a resource that does not exist yet.
+/// All the remaining writes. Only the first stage is ever sent, and the rest is planned again, so a
+/// later write may name a resource that does not exist yet.
 #[derive(Default)]
 pub(super) struct Plan {
     pub writes: Vec<Planned>,
     pub warnings: Vec<Warning>,
-    /// Why the Service cannot be served as it asks. Its members still follow the Nodes.
+    /// Why the Service cannot be served as it asks. Its members are still synced.
     pub refusal: Option<Error>,
     /// Why more clients reach the load balancer than the Service asks for.
     pub overexposure: Option<String>,
-    /// Whether a listener keeps its target group until the next one is in service.
+    /// Whether a listener keeps its target group until the new one is healthy.
     pub holds_listener: bool,
-    /// Whether a member stays until another is in service.
+    /// Whether a member stays until another is healthy.
     pub holds_member: bool,
-    /// When to look again at an instance that cannot join yet.
+    /// When to check again on an instance that cannot be registered yet.
     pub members_due: Option<Duration>,
 }
 
@@ -141,7 +141,7 @@ impl Plan {
         self.overexposure.get_or_insert(message);
     }
 
-    /// Adds a write of rules, if it has any. `group` is the group's name for people.
+    /// Adds a rule edit, unless it is empty. `group` is the group's display name.
     pub fn edit_rules(&mut self, stage: Stage, edit: RuleEdit, group: &str) {
         if !edit.rules.is_empty() {
             let changes = edit.changes(group);
@@ -154,7 +154,7 @@ impl Plan {
     }
 }
 
-/// A list for people.
+/// Joins the items with commas, for messages.
 pub(super) fn listed(items: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     items.into_iter().map(|item| item.as_ref().to_owned()).collect::<Vec<_>>().join(", ")
 }

@@ -12,8 +12,8 @@ use crate::api::{Tolerate, filter, from_ec2_tags, text};
 use crate::cluster_tag::Membership;
 use crate::routes::tables;
 
-/// How many free addresses ELB needs in a subnet that it enters.
-const ROOM: i32 = 8;
+/// How many free addresses ELB needs in a subnet that it is added to.
+const MIN_FREE_ADDRESSES: i32 = 8;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Subnet {
@@ -24,9 +24,9 @@ pub(super) struct Subnet {
     pub tags: Tags,
     /// Whether its route table leads to an internet gateway. `None` if no table is shown for it.
     pub public: Option<bool>,
-    /// Why it takes no load balancer at all.
+    /// Why it cannot host any load balancer.
     pub unfit: Option<&'static str>,
-    /// Whether it has too few free addresses for another.
+    /// Whether it has too few free addresses for another load balancer.
     pub full: bool,
 }
 
@@ -85,15 +85,15 @@ pub(super) async fn list(account: &Account) -> Result<Vec<Subnet>> {
             tags: from_ec2_tags(subnet.tags()),
             public: table.or(tables.iter().find(|table| table.main)).map(|table| table.public),
             unfit: objections.into_iter().find_map(|(holds, why)| holds.then_some(why)),
-            full: subnet.available_ip_address_count.is_some_and(|free| free < ROOM),
+            full: subnet.available_ip_address_count.is_some_and(|free| free < MIN_FREE_ADDRESSES),
             id,
         }
     };
     Ok(subnets.iter().map(subnet).collect())
 }
 
-/// The subnets that `named` lists, in that order; if it is empty, the best one of each zone.
-/// Those that the load balancer has `attached` need no more room.
+/// The subnets that `named` lists, in that order; if it is empty, the best one of each zone. Those
+/// that are already `attached` need no free addresses.
 pub(super) fn choose<'a>(
     site: &Site,
     all: &'a [Subnet],
@@ -109,9 +109,12 @@ pub(super) fn choose<'a>(
 }
 
 fn resolve<'a>(site: &Site, all: &'a [Subnet], name: &str) -> Result<&'a Subnet> {
-    let is_meant = |subnet: &&Subnet| match name.starts_with("subnet-") {
-        true => subnet.id == name,
-        false => subnet.tags.get("Name").is_some_and(|tag| tag == name),
+    let is_meant = |subnet: &&Subnet| {
+        if name.starts_with("subnet-") {
+            subnet.id == name
+        } else {
+            subnet.tags.get("Name").is_some_and(|tag| tag == name)
+        }
     };
     match all.iter().filter(is_meant).collect::<Vec<_>>().as_slice() {
         [one] => Ok(one),
@@ -124,7 +127,7 @@ fn resolve<'a>(site: &Site, all: &'a [Subnet], name: &str) -> Result<&'a Subnet>
     }
 }
 
-/// Why the subnet is no candidate, if it is none.
+/// Why discovery cannot use the subnet, if it cannot.
 pub(super) fn objection(
     site: &Site,
     all: &[Subnet],
@@ -153,7 +156,7 @@ fn discover<'a>(
 ) -> Result<Vec<&'a Subnet>> {
     let mut candidates: Vec<_> =
         all.iter().filter(|subnet| objection(site, all, subnet, internal).is_none()).collect();
-    // Taking it for private would detach it from a live load balancer.
+    // Treating it as private would detach it from a live load balancer.
     if let Some(subnet) = candidates.iter().find(|subnet| !internal && subnet.public.is_none()) {
         let why =
             format!("ec2:DescribeRouteTables is denied, or shows no route table for {}", subnet.id);
@@ -169,7 +172,7 @@ fn discover<'a>(
     if by_zone.is_empty() {
         let sort = if internal { "subnet" } else { "subnet with a route to an internet gateway" };
         return Err(Error::unready(format!(
-            "{} has no {sort} that this cluster may use and that has {ROOM} free addresses; give one the tags {} and {role}",
+            "{} has no {sort} that this cluster may use and that has {MIN_FREE_ADDRESSES} free addresses; give one the tags {} and {role}",
             site.vpc,
             site.cluster.key()
         )));

@@ -1,4 +1,4 @@
-//! Routes that carry each Node's pod ranges to its instance, in every table of the cluster.
+//! Routes each Node's pod CIDRs to its instance, in every route table of the cluster.
 
 mod plan;
 mod tables;
@@ -15,7 +15,7 @@ use futures::future::join_all;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use self::plan::{NodePlan, Step};
+use self::plan::{NodePlan, RouteChange};
 use self::tables::Target;
 pub(crate) use self::tables::{Table, tables};
 use crate::account::Account;
@@ -44,7 +44,7 @@ impl Routes for PodRoutes {
             due.iter().zip(&found).map(|(n, m)| plan::for_node(request, n, m, &tables)).collect();
         let machines: BTreeMap<_, _> = names.zip(found).collect();
 
-        // Stale routes go first: a table has room for few.
+        // Stale routes are removed first, since a table's route quota is small.
         let stale = plan::stale(request, &machines, &tables);
         let removals: Vec<_> = stale.iter().map(|step| self.apply(step, request.mode)).collect();
         for result in join_all(removals).await {
@@ -67,7 +67,7 @@ impl Routes for PodRoutes {
 }
 
 impl PodRoutes {
-    /// The table and destination of each route that no Node has a use for.
+    /// The table and destination of each route that no Node needs.
     pub async fn stale(&self, request: &RouteRequest) -> Result<Vec<(String, IpNet)>> {
         let steps = plan::stale(request, &BTreeMap::new(), &self.cluster_tables().await?);
         Ok(steps.into_iter().map(|step| (step.table, step.destination)).collect())
@@ -85,7 +85,8 @@ impl PodRoutes {
             None => {
                 let mut all = tables(apis, "vpc-id", &site.vpc).await?;
                 all.retain(|table| site.cluster.marks(&table.tags));
-                let (vpc, key) = (&site.vpc, site.cluster.key());
+                let vpc = &site.vpc;
+                let key = site.cluster.key();
                 (
                     all,
                     format!(
@@ -130,8 +131,8 @@ impl PodRoutes {
     }
 
     async fn forward(&self, machine: &Machine, mode: Mode) -> Result<Change> {
-        let (ec2, off) =
-            (&self.0.apis.ec2, || AttributeBooleanValue::builder().value(false).build());
+        let ec2 = &self.0.apis.ec2;
+        let off = || AttributeBooleanValue::builder().value(false).build();
         match &machine.primary_of_several {
             _ if mode != Mode::Apply => {}
             Some(nic) => {
@@ -161,8 +162,9 @@ impl PodRoutes {
     }
 
     /// Replaces a route by deleting and creating it: existing roles do not grant `ReplaceRoute`.
-    async fn apply(&self, step: &Step, mode: Mode) -> Result<Change> {
-        let (ec2, key) = (&self.0.apis.ec2, (step.table.clone(), step.destination));
+    async fn apply(&self, step: &RouteChange, mode: Mode) -> Result<Change> {
+        let ec2 = &self.0.apis.ec2;
+        let key = (step.table.clone(), step.destination);
         let is_v4 = matches!(step.destination, IpNet::V4(_));
         let cidr = |v4: bool| (v4 == is_v4).then(|| step.destination.to_string());
         let is_repeat = step.new.is_some() && step.old == step.new.clone().map(Target::Maybe);

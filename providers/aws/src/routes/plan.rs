@@ -8,7 +8,7 @@ use super::tables::{Table, Target};
 use crate::instances::Machine;
 
 /// A change to one destination in one table.
-pub(super) struct Step {
+pub(super) struct RouteChange {
     pub table: String,
     pub destination: IpNet,
     pub old: Option<Target>,
@@ -21,14 +21,14 @@ pub(super) struct Step {
 /// The work for one Node.
 #[derive(Default)]
 pub(super) struct NodePlan {
-    /// An instance that still drops the packets of its Pods.
+    /// An instance whose source/destination check is still on, and so drops its Pods' packets.
     pub forward: Option<Machine>,
-    pub steps: Vec<Step>,
+    pub steps: Vec<RouteChange>,
     /// Why some route of the Node cannot be made.
     pub obstacle: Option<Error>,
 }
 
-impl Step {
+impl RouteChange {
     pub fn change(&self) -> Change {
         let (action, impact) = match (&self.old, &self.new) {
             (None, _) | (Some(Target::Maybe(_)), Some(_)) => (Action::Create, Impact::None),
@@ -89,7 +89,7 @@ pub(super) fn for_node(
                     let why = format!("{} already routes {destination} elsewhere", table.id);
                     plan.obstacle = Some(Error::unready(why));
                 }
-                old => plan.steps.push(Step {
+                old => plan.steps.push(RouteChange {
                     table: table.id.clone(),
                     destination,
                     old: old.cloned(),
@@ -108,7 +108,7 @@ pub(super) fn stale(
     request: &RouteRequest,
     machines: &BTreeMap<&str, Result<Option<Machine>>>,
     tables: &[Table],
-) -> Vec<Step> {
+) -> Vec<RouteChange> {
     let alive = request.nodes.iter().filter(|n| !matches!(machines.get(&*n.name), Some(Ok(None))));
     let wanted: BTreeSet<_> = alive.flat_map(|node| &node.pod_cidrs).map(IpNet::trunc).collect();
     let mut steps = Vec::new();
@@ -118,8 +118,9 @@ pub(super) fn stale(
                 && request.may_delete(&destination)
                 && !wanted.contains(&destination)
             {
-                let (table, old) = (table.id.clone(), Some(target.clone()));
-                steps.push(Step { table, destination, old, new: None, interface: None });
+                let table = table.id.clone();
+                let old = Some(target.clone());
+                steps.push(RouteChange { table, destination, old, new: None, interface: None });
             }
         }
     }

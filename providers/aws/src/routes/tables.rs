@@ -11,7 +11,7 @@ use crate::api::{Apis, filter, from_ec2_tags, text};
 pub(crate) struct Table {
     pub id: String,
     pub tags: Tags,
-    /// Whether it serves the subnets that name no table.
+    /// Whether it is the VPC's main table, used by subnets without an explicit one.
     pub main: bool,
     pub subnets: Vec<String>,
     /// Whether it leads to an internet gateway.

@@ -1,4 +1,4 @@
-//! Who and where the provider is, and what it does with few permissions.
+//! How the provider finds its credentials, region and VPC, and what it does with few permissions.
 
 use cloud_api::{ConfigFile, ErrorKind, Node, Purpose, TrafficPolicy};
 use cloud_conformance::service;
@@ -10,7 +10,7 @@ use crate::scene::*;
 const ROLE: &str = "arn:aws:iam::210987654321:role/controller";
 const SOURCE: &str = "arn:aws:eks:us-east-1:210987654321:cluster/prod";
 
-/// Has the provider start from `[Global]` `keys` and the fake's metadata service.
+/// Configures the provider with `keys` in `[Global]`, and with the fake's metadata service.
 fn use_metadata(rig: &mut Rig, keys: &str) {
     rig.setup.env.remove("AWS_EC2_METADATA_DISABLED");
     let text = format!(

@@ -1,4 +1,5 @@
-//! Each annotation takes effect, is refused by name, or is inert with a warning.
+//! Each annotation takes effect, is rejected with an error that names it, or is ignored with a
+//! warning.
 
 use std::collections::BTreeSet;
 

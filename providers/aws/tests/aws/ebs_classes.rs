@@ -1,4 +1,4 @@
-//! What the classes of today's clusters ask of EBS.
+//! The StorageClass parameters that existing clusters use with EBS.
 
 use std::time::Duration;
 

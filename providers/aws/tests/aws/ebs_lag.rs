@@ -1,4 +1,4 @@
-//! The EBS driver under reads that lag, states that stick, and EC2's rate limits.
+//! The EBS driver with stale reads, stuck states and EC2's rate limits.
 
 use std::time::Duration;
 
@@ -36,7 +36,7 @@ async fn a_new_process_gives_no_volume_the_device_name_that_a_stale_read_shows()
     let briefly = Duration::from_secs(5);
     assert!(timeout(briefly, before.detach(&a, &node)).await.is_err());
     sleep(briefly).await;
-    // From here on reads show A under its former name, which B is given by hand.
+    // From here on, stale reads show A at its former device name, which is now given to B by hand.
     rig.cloud.attach_volume(&b, &machine, &former);
     rig.cloud.attach_volume(&a, &machine, "/dev/xvdab");
 

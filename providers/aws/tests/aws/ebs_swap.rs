@@ -1,4 +1,4 @@
-//! The EBS driver in the Go driver's place: its flags, environment, metrics and volumes.
+//! The EBS driver as a replacement for the Go driver: its flags, environment, metrics and volumes.
 
 use std::sync::{Arc, Mutex};
 

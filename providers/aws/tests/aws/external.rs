@@ -86,7 +86,7 @@ async fn each_annotation_reaches_its_setting() {
     );
     rig.assert_settled().await;
 
-    // The name is read at creation, and only the tags find the load balancer again.
+    // The name annotation is read only at creation, so the load balancer must be found by its tags.
     let moved = [
         ("name", "other"),
         ("subnets", "subnet-0001,subnet-0003"),
@@ -250,6 +250,7 @@ async fn orphans_are_what_no_service_of_any_type_has_the_name_of() {
         let mut survey = Survey::new(cloud_api::Cluster::clone(&rig.cluster()));
         survey.all_services = Some(all.iter().map(|&name| name.into()).collect());
         let found = rig.provider.inspector().unwrap().orphans(&survey).await.unwrap();
+        assert!(found.iter().all(|orphan| orphan.caution.is_some()), "a namesake would adopt them");
         found.into_iter().map(|orphan| orphan.kind).collect::<Vec<_>>()
     };
 

@@ -53,7 +53,8 @@ fn admit(rig: &Rig, group: &str, (from, to): (u16, u16), source: &str, descripti
     rig.cloud.administer("ec2", "AuthorizeSecurityGroupIngress", &query);
 }
 
-/// The load balancer of the Service `name`, with one Pod behind port 80. Gives its DNS name.
+/// Creates the load balancer of the Service `name`, with one Pod behind port 80. Returns its DNS
+/// name.
 fn make_balancer(
     rig: &Rig,
     name: &str,
@@ -99,8 +100,8 @@ fn make_balancer(
     lb["DNSName"].as_str().unwrap().into()
 }
 
-/// The Nodes' rule spans the ports of all bindings, those of Ingresses too. Gives the DNS name and
-/// the backend group.
+/// The Nodes' security group rule spans the ports of all TargetGroupBindings, including those of
+/// Ingresses. Returns the DNS name and the backend security group.
 fn make_with_groups(rig: &Rig, names: [&str; 2]) -> (String, String) {
     const LIST: &str = "TagSpecification.1.Tag";
     let own = make_group(rig, OWN_GROUP, &tags(LIST, "default/web", "ManagedLBSecurityGroup"));
@@ -128,7 +129,7 @@ async fn what_we_make_has_its_names() {
 #[tokio::test]
 async fn the_one_write_is_our_description_on_the_nodes_rule_and_a_dry_run_says_so() {
     let (mut rig, machine) = scene(SERVE_EXTERNAL).await;
-    // Both keep their names when the annotations that went into them change.
+    // The NLB and its target group keep their names when the annotations behind them change.
     let (hostname, _) = make_with_groups(&rig, ["an-earlier-name", "k8s-default-web-0123456789"]);
     let service = shop(&rig, &machine, &[]);
     let uid = rig.put(&service);

@@ -1,4 +1,4 @@
-//! Text and sizes that nobody should send.
+//! Malformed and oversized input.
 
 use std::collections::BTreeMap;
 

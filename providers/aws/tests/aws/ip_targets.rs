@@ -1,4 +1,4 @@
-//! Target groups whose members are Pods.
+//! Target groups whose targets are Pods.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use cloud_mocks::tap::{Fault, Refusal};
 
 use crate::scene::*;
 
-/// It has no node port, and its target port is named.
+/// A Service with no node port, and with a named target port.
 fn direct(pairs: Pairs) -> Service {
     let mut service = annotated(web(&[EXTERNAL, IP, PUBLIC]), pairs);
     service.ports[0].name = "http".into();

@@ -1,4 +1,4 @@
-//! Reads that lag and go back in time, and writes whose outcome is not known.
+//! Eventual consistency: stale and out-of-order reads, and writes whose outcome is unknown.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::scene::*;
 
 const OFFICE: &str = "203.0.113.0/24";
 
-/// A scene with `nodes` Nodes that reads have long shown, on a fake that lags from now on.
+/// A rig with `nodes` Nodes that all reads already show, on a fake whose reads lag from now on.
 async fn lagging(seed: u64, nodes: usize) -> (Rig, Vec<cloud_mocks::cloud::Machine>) {
     if seed > 0 {
         tokio::time::resume();

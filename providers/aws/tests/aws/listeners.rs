@@ -122,7 +122,7 @@ async fn dual_stack_udp_needs_source_nat_and_ipv6_targets() {
     assert!(rig.cloud.rules(NODES).contains(&"udp 30053 from ::/0".into()));
     rig.assert_settled().await;
 
-    // The UDP listener has to go before source NAT can.
+    // The UDP listener must be removed before source NAT can be turned off.
     service.ports.pop();
     rig.apply(&annotated(service, &[(nat.0, "off")])).await;
     assert_eq!(count(&rig, "SourceNat=on"), 0);

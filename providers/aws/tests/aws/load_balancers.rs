@@ -1,4 +1,4 @@
-//! Both kinds of load balancer, beyond the provider-neutral guarantees.
+//! Classic load balancers and NLBs, beyond the provider-neutral guarantees.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! What Nodes learn of their instances, and the routes to them.
+//! The instance details that Nodes get, and the routes to the instances.
 
 use cloud_api::{Instance, Lookup, Node, Purpose};
 use cloud_mocks::aws::Interface;

@@ -1,4 +1,4 @@
-//! What waits for what: targets that come into service, and node ports that change hands.
+//! The order of writes, when targets become healthy and when node ports are reassigned.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,7 +19,7 @@ fn on_node_port(mut service: Service, port: u16) -> Service {
     service
 }
 
-/// A scene with an NLB in service, which fails the test if a write leaves its port without a Node.
+/// A rig with an NLB in service. It fails the test if a write leaves the NLB's port without a Node.
 async fn serving() -> (Rig, cloud_mocks::cloud::Machine) {
     let (rig, machine) = scene("").await;
     rig.cloud.set_slow_states(WARM_UP);

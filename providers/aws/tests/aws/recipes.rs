@@ -14,7 +14,7 @@ const CROSS_ZONE: (&str, &str) = ("cross-zone-load-balancing-enabled", "true");
 enum Spec {
     Plain,
     Local,
-    /// aws-load-balancer-controller's webhook gives its class to every new Service.
+    /// aws-load-balancer-controller's webhook sets its `loadBalancerClass` on every new Service.
     Classed,
 }
 
@@ -54,7 +54,8 @@ const RECIPES: [(&str, Spec, Pairs); 13] = [
     ),
     ("Traefik: an NLB", Spec::Plain, &[NLB]),
     ("Traefik: aws-load-balancer-controller", Spec::Plain, &[("type", "nlb-ip")]),
-    // Its manual has no page on AWS. These are its default Service, and the usual annotations for it.
+    // Envoy Gateway's docs have no page on AWS. These are its default Service, and the usual
+    // annotations for it.
     ("Envoy Gateway: the default", Spec::Local, &[]),
     ("Envoy Gateway: instances", Spec::Local, &[EXTERNAL, PUBLIC, ("nlb-target-type", "instance")]),
     ("Envoy Gateway: Pods", Spec::Local, &[EXTERNAL, PUBLIC, IP, ("proxy-protocol", "*")]),

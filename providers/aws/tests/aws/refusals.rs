@@ -1,4 +1,4 @@
-//! What AWS refuses or never answers, and who else is held up by that.
+//! Calls that AWS rejects or never answers, and which other work they block.
 
 use std::time::Duration;
 
@@ -88,7 +88,7 @@ async fn more_rules_than_any_group_holds_are_refused_with_the_count_and_the_limi
 async fn a_conflict_that_persists_is_reported_at_once_in_the_words_of_aws() {
     let (mut rig, _) = scene("").await;
     rig.apply(&web(&[])).await;
-    // Reads hide the listener on port 443 for longer than the provider was told they can.
+    // Reads hide the listener on port 443 for longer than the provider's configured read lag.
     rig.cloud.set_lag(Duration::from_secs(3600));
     let mut both = annotated(service("web", &[80, 443]), &[]);
     both.ports[0].node_port = Some(30080);
@@ -141,7 +141,7 @@ async fn an_instance_that_elb_refuses_keeps_no_other_out() {
     let (rig, _) = scene("").await;
     let others: Vec<_> = (0..4).map(|_| rig.add_node()).collect();
     rig.apply(&service("first", &[80])).await;
-    // The provider still takes it for running.
+    // The provider still believes that this instance is running.
     rig.cloud.shut_down(&others[1]);
 
     for (name, kind) in [("classic", ""), ("network", "nlb")] {

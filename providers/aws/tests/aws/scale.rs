@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use crate::rig;
 use crate::scene::{Rig, annotated};
 
-/// What the bucket of 10 creates, and one more in 5 s, needs for 50 load balancers.
+/// The time that 50 load balancers need, at a rate limit of 10 creates and one more every 5 s.
 const BURST: Duration = Duration::from_secs(200);
 const QUIET: Duration = Duration::from_secs(400);
 
@@ -26,7 +26,7 @@ async fn harsh() -> Rig {
     rig
 }
 
-/// Services of both kinds in turn, each on a node port of its own.
+/// Services that alternate between classic load balancers and NLBs, each with its own node port.
 fn services(numbers: std::ops::Range<u16>) -> Vec<Service> {
     let one = |n: u16| {
         let kind = ["", "nlb"][usize::from(n % 2)];
@@ -46,7 +46,7 @@ async fn burst(rig: &Rig, services: &[Service]) {
     join_all((0_u64..).zip(services).map(create)).await;
 }
 
-/// The calls and the writes since this was last asked.
+/// The number of calls and of writes since the last call of this function.
 fn take_counts(rig: &Rig) -> (usize, usize) {
     let tap = rig.cloud.tap();
     assert!(

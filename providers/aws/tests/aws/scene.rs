@@ -1,4 +1,4 @@
-//! The words in which the tests set up a scene and look at it.
+//! Helpers that set up a test and inspect its result.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -78,7 +78,7 @@ pub async fn look_up(rig: &Rig, node: Node, purpose: Purpose) -> Result<Lookup<I
     rig.provider.instances().unwrap().look_up(&[Arc::new(node)], purpose).await.remove(0)
 }
 
-/// The instance of a new Node that has only a name.
+/// Looks up the instance of a new Node that has only a name.
 pub async fn found(rig: &Rig, name: &str) -> Instance {
     match look_up(rig, Node::new(name), Purpose::Initialise).await {
         Ok(Lookup::Found(instance)) => instance,
@@ -98,7 +98,7 @@ pub async fn route(rig: &Rig) -> Result<RouteReport> {
     rig.provider.routes().unwrap().sync(&request).await
 }
 
-/// Makes every read show the account as it was `lag` ago, and tells a new provider so.
+/// Makes every read show the account as it was `lag` ago, and restarts the provider with that lag.
 pub async fn lag(rig: &mut Rig, lag: Duration) {
     rig.cloud.set_lag(lag);
     rig.setup.read_lag = lag;
@@ -122,7 +122,7 @@ pub fn reachable(rig: &Rig, service: &Service) -> usize {
     rig.balancer(service).listeners[&80].reachable.len()
 }
 
-/// Settles the members of all Services, and again whenever a report asks for it.
+/// Syncs the backends of all Services, and repeats that whenever a report asks for it.
 pub async fn follow_nodes_to_the_end(rig: &Rig) {
     for _ in 0..40 {
         let reports = rig.sync(&rig.uids(), Mode::Apply, Scope::Members).await;
@@ -146,14 +146,14 @@ pub fn set_pods(rig: &Rig, service: &Service, pods: &[Endpoint]) {
     rig.edit(|cluster| drop(cluster.endpoints.insert(service.uid.clone(), pods.into())));
 }
 
-/// The operations of the writes since this was last asked.
+/// The operation names of the writes since the last call of this function.
 pub fn take_writes(rig: &Rig) -> Vec<String> {
     let writes = rig.cloud.tap().writes().into_iter().map(|call| call.operation).collect();
     rig.cloud.tap().forget();
     writes
 }
 
-/// Checks that the Service is refused with these words, and that nothing is written for it.
+/// Checks that the Service fails with an error that contains `words`, and that nothing is written.
 pub async fn assert_refused(rig: &Rig, service: &Service, words: &str) {
     take_writes(rig);
     let error = rig.try_apply(service).await.state.unwrap_err().to_string();

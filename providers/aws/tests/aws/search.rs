@@ -1,5 +1,5 @@
-//! The fault search, on classic load balancers and on network ones with and without groups, and on
-//! those of external Services.
+//! The fault search, on classic load balancers, on NLBs with and without security groups, and on
+//! the NLBs of external Services.
 
 use cloud_api::{Impact, Port, Protocol, Service};
 use cloud_conformance::search::scenarios::{deletion, edit};
@@ -28,12 +28,12 @@ fn replaces_a_listener(old: &Service, new: &Service) -> Impact {
 
 fn classic() -> Target<MockAws> {
     let (launch, impact) = (MockAws::launch, replaces_a_listener);
-    Target { rig: || Box::pin(crate::rig()), launch, dress: |_| {}, impact }
+    Target { rig: || Box::pin(crate::rig()), launch, add_annotations: |_| {}, impact }
 }
 
 fn network() -> Target<MockAws> {
-    let dress = |service: &mut Service| annotate(service, ("type", "nlb"));
-    Target { dress, impact: |_, _| Impact::None, ..classic() }
+    let add_annotations = |service: &mut Service| annotate(service, ("type", "nlb"));
+    Target { add_annotations, impact: |_, _| Impact::None, ..classic() }
 }
 
 fn network_with_groups() -> Target<MockAws> {
@@ -58,7 +58,7 @@ fn mixed(target: Target<MockAws>) -> Target<MockAws> {
         "web" => replaces_a_listener(old, new),
         _ => Impact::None,
     };
-    Target { dress: |_| {}, impact, ..target }
+    Target { add_annotations: |_| {}, impact, ..target }
 }
 
 #[test]
@@ -82,17 +82,18 @@ fn external() -> Target<MockAws> {
         configure(&mut rig, &format!("{SERVE_EXTERNAL}\nNLBSecurityGroupMode = Managed")).await;
         rig
     }
-    let dress = |service: &mut Service| *service = annotated(service.clone(), &[EXTERNAL, PUBLIC]);
-    Target { rig: || Box::pin(rig()), dress, impact: gives_up_traffic, ..network() }
+    let add_annotations =
+        |service: &mut Service| *service = annotated(service.clone(), &[EXTERNAL, PUBLIC]);
+    Target { rig: || Box::pin(rig()), add_annotations, impact: gives_up_traffic, ..network() }
 }
 
 fn to_pods() -> Target<MockAws> {
-    let dress =
+    let add_annotations =
         |service: &mut Service| *service = annotated(service.clone(), &[EXTERNAL, PUBLIC, IP]);
-    Target { dress, ..external() }
+    Target { add_annotations, ..external() }
 }
 
-/// These edits ask for it: the Nodes stop being targets, or IPv6 clients are no longer served.
+/// These edits interrupt traffic by design: the target type changes, or IPv6 is turned off.
 fn gives_up_traffic(old: &Service, new: &Service) -> Impact {
     let value = |service: &Service, name: &str| {
         service.annotations.get(&format!("{PREFIX}{name}")).cloned()
@@ -134,7 +135,7 @@ fn external_flavour(service: &mut Service, bits: u8) {
 
 #[test]
 fn random_histories_with_external_services_break_no_invariant() {
-    histories(Target { dress: |_| {}, ..external() }, external_flavour, 16);
+    histories(Target { add_annotations: |_| {}, ..external() }, external_flavour, 16);
 }
 
 mod external {

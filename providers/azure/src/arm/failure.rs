@@ -1,4 +1,4 @@
-//! Resource Manager's errors, sorted by what the caller should do.
+//! Classifies Azure Resource Manager (ARM) errors by what the caller should do.
 
 use cloud_api::{Error, ErrorKind};
 use serde_json::Value;
@@ -27,7 +27,7 @@ const MISSING: [&str; 7] = [
     "ResourceGroupNotFound",
 ];
 
-/// The error in the body of an answer, or of a failed operation, whose status is 200.
+/// Parses the error in a response body. For a failed async operation, `status` is 200.
 pub(super) fn from_body(status: u16, body: &Value) -> Error {
     let error = body.at("error");
     let details = error.items("details");
@@ -62,35 +62,35 @@ pub(super) fn from_body(status: u16, body: &Value) -> Error {
         _ if code.starts_with("Internal") => ErrorKind::Transient,
         _ => ErrorKind::Unready,
     };
-    // A scale set answers so for an instance that it no longer has.
+    // A VMSS returns this for an instance that it no longer has.
     if status == 400 && message.contains("not an active Virtual Machine Scale Set VM") {
         code = MISSING[0].into();
     }
     Error::new(kind, message).with_code(code)
 }
 
-/// Whether the resource changed since it was read: read it again, and plan again.
+/// Whether the resource changed since it was read (a stale ETag): read it again and replan.
 pub(crate) fn is_stale(error: &Error) -> bool {
     error.code() == Some(STALE)
 }
 
-/// Whether another operation holds the resource. That is not throttling.
+/// Whether another operation is running on the resource. That is not throttling.
 pub(super) fn is_busy(error: &Error) -> bool {
     error.code() == Some(BUSY[0])
 }
 
-/// Whether Azure says that there is no such resource. A bare 404 could be anybody's.
+/// Whether Azure says that there is no such resource. A bare 404 may not come from Azure.
 pub(crate) fn is_missing(error: &Error) -> bool {
     error.code().is_some_and(|code| MISSING.contains(&code))
 }
 
-/// Whether a write was refused for what it holds, so that a part of it might pass.
-pub(crate) fn is_about_content(error: &Error) -> bool {
+/// Whether a write was rejected for its content, so that a part of it might succeed.
+pub(crate) fn is_content_error(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::Unready | ErrorKind::Exhausted)
         || matches!(error.code(), Some("LinkedAuthorizationFailed" | "RequestDisallowedByPolicy"))
 }
 
-/// Whether the role does not allow the call itself.
+/// Whether Azure RBAC forbids the call itself.
 pub(crate) fn is_forbidden(error: &Error) -> bool {
     error.code() == Some("AuthorizationFailed")
 }
@@ -99,12 +99,12 @@ pub(super) fn is_bad_token(error: &Error) -> bool {
     error.code().is_some_and(|code| code.contains("AuthenticationToken"))
 }
 
-/// Whether a 429 is Resource Manager's own, and not that of one resource provider.
-pub(super) fn limits_everything(error: &Error) -> bool {
+/// Whether a 429 comes from ARM's subscription limit, and not from one resource provider.
+pub(super) fn is_subscription_throttle(error: &Error) -> bool {
     error.code().is_some_and(|code| code.ends_with("RequestsThrottled"))
 }
 
-/// The resource whose own state stopped a write. Azure names it only in its message.
+/// The referenced resource whose provisioning state blocked a write. Only the message names it.
 pub(crate) fn blocker(error: &Error) -> Option<Id> {
     let message =
         (error.code()? == "ReferencedResourceNotProvisioned").then(|| error.to_string())?;

@@ -1,4 +1,4 @@
-//! The health status of a load balancing rule: a POST, whose result comes later at its `Location`.
+//! The health status of a load balancing rule: a POST whose result is polled at its `Location`.
 
 use std::time::Duration;
 
@@ -11,10 +11,10 @@ use tokio::time::{Instant, sleep};
 use super::{Arm, Call, describe};
 
 const KEY: &str = "health status";
-/// Each query counts as a write, and the network provider allows 1,000 of those in 5 minutes. These
-/// take about a third.
+/// Each query counts as a write, and Microsoft.Network allows 1,000 writes in 5 minutes. This limit
+/// uses about a third of them.
 const LIMIT: Limit = Limit::new(30, 1, Duration::from_secs(1));
-/// No query starts while the subscription has fewer calls left than this, which is about half.
+/// No query starts while the subscription has fewer calls left than this, about half its quota.
 pub(super) const RESERVE: u64 = 100;
 const REFILL_PAUSE: Duration = Duration::from_secs(5);
 /// Azure's documents say that the result may take a few minutes.
@@ -22,11 +22,11 @@ const DEADLINE: Duration = Duration::from_secs(300);
 const POLL_PAUSE: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(30));
 
 impl Arm {
-    pub(super) fn hold_health_queries_back(&self) {
+    pub(super) fn pause_health_queries(&self) {
         self.throttle.pause(KEY, LIMIT, REFILL_PAUSE);
     }
 
-    /// The state of each backend of the rule. It is asked for at the lowest priority.
+    /// The health of each backend of the rule, queried at the lowest priority.
     pub(crate) async fn rule_health(&self, rule: &str) -> Result<Value> {
         let path = format!("{rule}/health");
         let url = self.url(&path, &Method::POST)?;
@@ -45,7 +45,8 @@ impl Arm {
             reply = self.send(&Call::get(self.follow(link)?)).await?;
         }
         if reply.status == 202 {
-            return Err(Error::transient("no result came").context(describe(&Method::POST, &path)));
+            return Err(Error::transient("timed out waiting for the result")
+                .context(describe(&Method::POST, &path)));
         }
         Ok(reply.body)
     }

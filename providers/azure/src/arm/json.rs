@@ -8,7 +8,7 @@ use crate::resource::Provisioning;
 pub(crate) trait Json {
     fn at(&self, path: &str) -> &Value;
 
-    /// The place at `path`, made if need be.
+    /// The value at `path`, created if it is missing.
     fn slot(&mut self, path: &str) -> &mut Value;
 
     fn text(&self, path: &str) -> &str {
@@ -53,7 +53,7 @@ pub(crate) trait Json {
     }
 
     /// Whether an operation on the resource is still running.
-    fn in_flux(&self) -> bool {
+    fn is_provisioning(&self) -> bool {
         Provisioning::parse(self.text("properties/provisioningState")).is_running()
     }
 
@@ -80,10 +80,4 @@ impl Json for Value {
             &mut value[key]
         })
     }
-}
-
-/// An SDK model as JSON.
-pub(crate) fn from_model(model: &impl serde::Serialize) -> Value {
-    // The models hold only text, numbers and lists, which always serialise.
-    serde_json::to_value(model).unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Calls to Azure Resource Manager: tokens, deadlines, retries, throttling and metrics.
+//! Calls to Azure Resource Manager (ARM): tokens, timeouts, retries, throttling and metrics.
 
 mod failure;
 mod health;
@@ -21,8 +21,8 @@ use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use url::Url;
 
-pub(crate) use self::failure::{blocker, is_about_content, is_forbidden, is_missing, is_stale};
-pub(crate) use self::json::{Json, from_model};
+pub(crate) use self::failure::{blocker, is_content_error, is_forbidden, is_missing, is_stale};
+pub(crate) use self::json::Json;
 pub(crate) use self::read::Fetched;
 pub(crate) use self::write::{Condition, MAX_REPLANS};
 use crate::credentials::{Credentials, Tenant};
@@ -31,13 +31,13 @@ use crate::transport::{self, Transport};
 
 const CALLS_IN_FLIGHT: usize = 64;
 const FIRST_WAIT: Duration = Duration::from_millis(200);
-/// A call that would wait longer fails, so that its caller can say why.
+/// A call that would wait longer fails instead, so that its caller can report the throttling.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
-const AFTER_AN_OUTAGE: Retry = Retry::new(4, FIRST_WAIT, LONGEST_WAIT);
-const WHILE_BUSY: Retry = Retry::new(10, FIRST_WAIT, LONGEST_WAIT);
+const TRANSIENT_RETRY: Retry = Retry::new(4, FIRST_WAIT, LONGEST_WAIT);
+const BUSY_RETRY: Retry = Retry::new(10, FIRST_WAIT, LONGEST_WAIT);
 /// For a 429 without `Retry-After`.
 const DEFAULT_PAUSE: Duration = Duration::from_secs(10);
-/// The calls that are left to the subscription's other clients, and the time to regain them.
+/// The calls that are reserved for the subscription's other clients, and the time to refill them.
 const RESERVE: u64 = 10;
 const REFILL_PAUSE: Duration = Duration::from_secs(1);
 
@@ -62,11 +62,11 @@ const THROTTLED: Metric = Metric::new(
 );
 pub(crate) const METRICS: [Metric; 3] = [DURATION, ERRORS, THROTTLED];
 
-/// Whose calls they are.
+/// The identity and scope of the calls.
 pub(crate) struct Caller {
     /// Calls to this subscription carry the network tenant's token.
     pub network_subscription: String,
-    /// The cluster's resource group, which cannot be missing.
+    /// The cluster's resource group, which is assumed to exist.
     pub group: String,
     pub user_agent: String,
 }
@@ -80,7 +80,7 @@ pub(crate) struct Arm {
     fence: Fence,
     in_flight: Semaphore,
     throttle: Throttle,
-    /// Whose turn it is to send a write to each scale set, by lower-cased ID.
+    /// Serialises the write requests to each VMSS, by lower-cased ID.
     senders: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
@@ -111,8 +111,8 @@ impl Call<'_> {
         }
     }
 
-    /// The throttle's keys for the subscription's limit, and for the resource provider's. Compute
-    /// limits each machine, scale set and operation on its own, and the others each type.
+    /// The throttle keys for the subscription's limit and the resource provider's. Compute limits
+    /// each VM, VMSS and operation separately; other providers limit each resource type.
     fn limits(&self) -> [String; 2] {
         let path = self.url.path();
         let subscription = format!("{} of {}", self.class(), segment(path, "subscriptions"));
@@ -168,7 +168,7 @@ impl Arm {
         Ok(transport::at(&self.endpoint, path, Some(query)))
     }
 
-    /// A link from an answer. Our token goes to no other host.
+    /// Parses a link from a response. It must be on the ARM host, since it gets our token.
     fn follow(&self, link: &str) -> Result<Url> {
         let url = Url::parse(link).ok().filter(|url| url.origin() == self.endpoint.origin());
         url.ok_or_else(|| Error::transient(format!("Azure sent a link to another host: {link}")))
@@ -178,7 +178,7 @@ impl Arm {
         self.caller.user_agent = format!("{} {text}", self.caller.user_agent).trim_end().into();
     }
 
-    /// Makes a call, and repeats it while that can help.
+    /// Makes a call, with retries.
     async fn send(&self, call: &Call<'_>) -> Result<Reply> {
         let retry_if = |kind| {
             move |error: Error| match error.kind() {
@@ -197,8 +197,8 @@ impl Arm {
             .map_err(retry_if(ErrorKind::Transient))
         };
         let steady =
-            || async { AFTER_AN_OUTAGE.run(once).await.map_err(retry_if(ErrorKind::Busy)) };
-        let outcome = WHILE_BUSY.run(steady).await;
+            || async { TRANSIENT_RETRY.run(once).await.map_err(retry_if(ErrorKind::Busy)) };
+        let outcome = BUSY_RETRY.run(steady).await;
         outcome.map_err(|error| error.context(describe(&call.method, call.url.path())))
     }
 
@@ -224,7 +224,7 @@ impl Arm {
         let body = match serde_json::from_slice(&body) {
             Ok(body) => body,
             Err(error) if status == 200 && call.method == Method::GET && !body.is_empty() => {
-                return Err(Error::transient(format!("the answer is not JSON: {error}")));
+                return Err(Error::transient(format!("the response is not JSON: {error}")));
             }
             Err(_) => Value::Null,
         };
@@ -235,13 +235,13 @@ impl Arm {
             self.throttle.pause(&subscription, Limit::NONE, REFILL_PAUSE);
         }
         if remaining.is_some_and(|n| n < health::RESERVE) {
-            self.hold_health_queries_back();
+            self.pause_health_queries();
         }
         if head.status.is_success() {
             return Ok(reply);
         }
         let mut error = failure::from_body(status, &reply.body);
-        // ARM has been seen to deny a group that exists. Believing it would delete every Node.
+        // ARM has returned this for a group that exists. Trusting it would delete every Node.
         if error.code() == Some("ResourceGroupNotFound")
             && segment(call.url.path(), "resourceGroups").eq_ignore_ascii_case(&self.caller.group)
         {
@@ -252,7 +252,7 @@ impl Arm {
         }
         if status == 429 && !failure::is_busy(&error) {
             self.record(&THROTTLED, call, 1.0);
-            let key = if failure::limits_everything(&error) { &subscription } else { &own };
+            let key = if failure::is_subscription_throttle(&error) { &subscription } else { &own };
             self.throttle.pause(key, Limit::NONE, reply.retry_after().unwrap_or(DEFAULT_PAUSE));
         }
         if !failure::is_missing(&error) {
@@ -297,7 +297,7 @@ impl Arm {
     }
 }
 
-/// A call in a few words, such as `PUT loadBalancers/prod`.
+/// A short description of a call for errors, such as `PUT loadBalancers/prod`.
 fn describe(method: &Method, path: &str) -> String {
     let tail = path.split_once("/providers/").and_then(|(_, rest)| rest.split_once('/'));
     format!("{method} {}", tail.map_or(path, |(_, tail)| tail))

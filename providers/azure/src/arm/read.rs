@@ -11,13 +11,13 @@ use serde_json::Value;
 use super::{Arm, Call, Condition, Json, describe, failure};
 use crate::resource::{Id, Model, Resource, id};
 
-/// From this many resources of one collection on, it is listed.
-const WORTH_LISTING: usize = 4;
+/// A collection is listed if at least this many of its resources are needed.
+const MIN_IDS_TO_LIST: usize = 4;
 const MAX_PAGES: usize = 10_000;
 const SETTLE_PAUSE: Duration = Duration::from_secs(1);
 const SETTLE_TRIES: usize = 60;
 
-/// The answers of [`Arm::get_many`].
+/// The results of [`Arm::get_many`].
 pub(crate) struct Fetched<T>(BTreeMap<Id, Result<Option<T>>>);
 
 impl<T> Fetched<T> {
@@ -47,7 +47,7 @@ impl Arm {
                 Ok(Some(reply.body))
             }
             Ok(_) => {
-                Err(Error::transient("the answer is empty").context(describe(&Method::GET, id)))
+                Err(Error::transient("the response is empty").context(describe(&Method::GET, id)))
             }
             Err(error) if failure::is_missing(&error) => Ok(None),
             Err(error) => Err(error),
@@ -59,11 +59,13 @@ impl Arm {
         self.get(id).await?.map(Resource::parse).transpose()
     }
 
-    /// The resource once no operation runs on it, such as one that we began before a restart.
+    /// Reads the resource once no operation is running on it, such as one from before a restart.
     pub(crate) async fn get_settled(&self, id: &str) -> Result<Option<Value>> {
         for _ in 0..SETTLE_TRIES {
             match self.get(id).await? {
-                Some(resource) if resource.in_flux() => tokio::time::sleep(SETTLE_PAUSE).await,
+                Some(resource) if resource.is_provisioning() => {
+                    tokio::time::sleep(SETTLE_PAUSE).await
+                }
                 settled => return Ok(settled),
             }
         }
@@ -71,12 +73,12 @@ impl Arm {
         Err(Error::new(ErrorKind::Busy, message))
     }
 
-    /// All pages of a collection. A listing may lag behind writes; [`Arm::get`] confirms.
+    /// All pages of a collection. Lists are eventually consistent; confirm with [`Arm::get`].
     pub(crate) async fn list(&self, collection: &str) -> Result<Vec<Value>> {
         self.list_as(collection, |item| item).await
     }
 
-    /// Like [`Arm::list`], with only what `keep` makes of each item.
+    /// Like [`Arm::list`], but maps each item with `keep`.
     pub(crate) async fn list_as<T>(
         &self,
         collection: &str,
@@ -108,8 +110,8 @@ impl Arm {
             .context(describe(&Method::GET, collection)))
     }
 
-    /// Many resources, by listing where that is cheaper, so they may be out of date. Absence is
-    /// always confirmed. Only what `keep` makes of each stays, since there may be thousands.
+    /// Reads many resources, by listing where that is cheaper, so they may be stale. Absence is
+    /// always confirmed by a GET. Each is reduced with `keep`, since there may be thousands.
     pub(crate) async fn get_many<P: Model, T>(
         &self,
         ids: impl IntoIterator<Item = Id>,
@@ -130,11 +132,11 @@ impl Arm {
         keep: &impl Fn(Resource<P>) -> T,
     ) -> Vec<(Id, Result<Option<T>>)> {
         let mut listed = BTreeMap::new();
-        if ids.len() >= WORTH_LISTING {
+        if ids.len() >= MIN_IDS_TO_LIST {
             let keyed = |item: Value| (Id::from(item.id()), Resource::parse(item).map(keep));
             match self.list_as(&collection, keyed).await {
                 Ok(items) => listed.extend(items),
-                // Roles made for Go may allow a scale set's NICs to be read only one by one.
+                // Roles made for Go may allow GET but not LIST on the NICs of a VMSS.
                 Err(error) if failure::is_forbidden(&error) => {}
                 Err(error) => return ids.into_iter().map(|id| (id, Err(error.clone()))).collect(),
             }

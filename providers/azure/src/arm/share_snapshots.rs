@@ -1,4 +1,4 @@
-//! The snapshots of file shares, which have no IDs: a query asks for them.
+//! File share snapshots. They have no resource IDs, and are addressed by query parameters.
 
 use cloud_api::Result;
 use http::Method;
@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::{Arm, Call, describe};
 
 impl Arm {
-    /// Takes a snapshot of a share. The call is never repeated, since that could take a second.
+    /// Takes a snapshot of a share. The call is never retried, since that could take a second one.
     pub(crate) async fn snapshot_share(&self, id: &str, body: &Value) -> Result<Value> {
         let mut url = self.url(id, &Method::PUT)?;
         url.query_pairs_mut().append_pair("$expand", "snapshots");

@@ -1,7 +1,7 @@
 //! The API version of each request.
 //!
-//! They are cloud-provider-azure's. A GET and a PUT at an older version would reset the fields
-//! that it lacks.
+//! They match cloud-provider-azure's. A GET and a PUT at an older version would reset the fields
+//! that the older version lacks.
 
 use crate::resource::id::{kind_of, scale_set_of, segment};
 

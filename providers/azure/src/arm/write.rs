@@ -1,4 +1,4 @@
-//! Conditional writes, each followed to the end of its operation.
+//! Conditional writes, each polled until its async operation ends.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{Arm, Call, Json, Reply, describe, failure};
 use crate::resource::id;
 
-/// How often a write is planned again because somebody else wrote first.
+/// How often a write is replanned after an ETag conflict.
 pub(crate) const MAX_REPLANS: usize = 6;
 const OPERATION_DEADLINE: Duration = Duration::from_secs(15 * 60);
 const DEFAULT_POLL_PAUSE: Duration = Duration::from_secs(2);
@@ -19,18 +19,18 @@ const SHORTEST_POLL_PAUSE: Duration = Duration::from_millis(100);
 /// Compute allows an operation 15 polls a minute, once its first 45 are used up.
 const SLOWEST_POLL_PAUSE: Duration = Duration::from_secs(5);
 
-/// What has to be true of a resource for a write to go through.
+/// The precondition of a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Condition {
     None,
     Absent,
     Etag(String),
-    /// That it is the share's snapshot of this time, and not the share.
+    /// Addresses the share's snapshot of this time, and not the share.
     ShareSnapshot(String),
 }
 
 impl Condition {
-    /// That the resource is still as it was read.
+    /// Requires that the resource has not changed since it was read.
     pub(crate) fn unchanged(read: Option<&Value>) -> Self {
         read.map_or(Self::Absent, |resource| Self::etag(resource.filled("etag")))
     }
@@ -46,7 +46,7 @@ impl Arm {
         self.operate(Method::PUT, id, condition, Some(body)).await
     }
 
-    /// Like [`Arm::put`], and reads what Azure made of it.
+    /// Like [`Arm::put`], and reads the resource back.
     pub(crate) async fn put_and_get(
         &self,
         id: &str,
@@ -68,9 +68,10 @@ impl Arm {
         }
     }
 
-    /// An action that answers at once, such as listing keys.
+    /// A synchronous action, such as `listKeys`.
     pub(crate) async fn post(&self, path: &str) -> Result<Value> {
-        let (url, empty) = (self.url(path, &Method::POST)?, serde_json::json!({}));
+        let url = self.url(path, &Method::POST)?;
+        let empty = serde_json::json!({});
         let call = Call { method: Method::POST, body: Some(&empty), ..Call::get(url) };
         Ok(self.send(&call).await?.body)
     }
@@ -83,7 +84,8 @@ impl Arm {
         body: Option<&Value>,
     ) -> Result<()> {
         let call = Call { url: self.url(id, &method)?, method, condition, body };
-        // Requests for one scale set conflict, so as in Go each waits until the last is accepted.
+        // Requests for one VMSS conflict, so as in Go each waits until the previous one is
+        // accepted.
         let accepted = match id::scale_set_of(id).map(|set| self.sender_for(&set)) {
             Some(sender) => {
                 let _turn = sender.lock().await;
@@ -106,7 +108,7 @@ impl Arm {
         let operation = accepted.header("azure-asyncoperation");
         let location = accepted.header("location").filter(|_| accepted.status == 202);
         let Some(link) = operation.or(location) else {
-            if accepted.body.in_flux()
+            if accepted.body.is_provisioning()
                 && self.get_settled(id).await?.is_some_and(|r| r.in_state("Failed"))
             {
                 return Err(Error::transient("the operation failed"));
@@ -114,14 +116,15 @@ impl Arm {
             return Ok(());
         };
         let poll = Call::get(self.follow(link)?);
-        // A reply can say `Succeeded` and name an operation. One poll at once settles which holds.
+        // A response can say `Succeeded` and still link an operation. Then poll once, without a
+        // wait.
         if !accepted.body.in_state("Succeeded") {
             sleep(accepted.retry_after().unwrap_or_default()).await;
         }
         let began = Instant::now();
         loop {
             let reply = match self.send(&poll).await {
-                // An operation that Azure has forgotten says nothing about its resource.
+                // A 404 for the operation does not mean that the resource is missing.
                 Err(error) if failure::is_missing(&error) => {
                     Err(Error::transient(error.to_string()))
                 }

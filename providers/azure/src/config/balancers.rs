@@ -9,14 +9,14 @@ use super::selector::Selector;
 use crate::resource::Name;
 use crate::resource::id::is_name;
 
-/// One entry of the list. It stands for a public load balancer and for its internal twin, which
+/// One entry of the list. It describes a public load balancer and its internal counterpart, which
 /// have the same Nodes.
 #[derive(Debug)]
 pub(crate) struct Entry {
     pub name: Name,
-    /// Whether it takes Services that are not on it yet.
+    /// Whether new Services may be placed on it.
     pub allows_placement: bool,
-    /// The scale set or availability set whose Nodes are always its own.
+    /// The VMSS or availability set whose Nodes always belong to it.
     pub primary_vm_set: Name,
     pub service_selector: Option<Selector>,
     pub namespace_selector: Option<Selector>,
@@ -44,7 +44,10 @@ fn parse(list: &Value, cluster: &str) -> Result<Vec<Entry>, String> {
     }
     let is_twin = |a: &Entry, b: &Entry| a.name.is(&format!("{}-internal", b.name));
     if let Some(entry) = entries.iter().find(|a| entries.iter().any(|b| is_twin(a, b))) {
-        return Err(format!("{} is the name of another entry's internal twin", entry.name));
+        return Err(format!(
+            "{} is the name of another entry's internal load balancer",
+            entry.name
+        ));
     }
     if !entries.iter().any(|entry| entry.name.is(cluster)) {
         return Err(format!("one entry must be named {cluster}, as the cluster is"));

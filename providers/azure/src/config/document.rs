@@ -11,7 +11,7 @@ use crate::resource::id::is_name;
 
 const MAX_BYTES: usize = 1 << 20;
 const MAX_DEPTH: usize = 32;
-/// With YAML aliases, a small file can stand for millions.
+/// Limits alias expansion: with YAML aliases, a small file can expand to millions of values.
 const MAX_VALUES: usize = 10_000;
 
 /// The keys of a config, by their lower-cased names.
@@ -41,7 +41,8 @@ impl Document {
         Ok(Self { origin, values })
     }
 
-    /// The config without the keys that no storage driver reads and whose values can be refused.
+    /// The config without the load balancer keys, so that an invalid one cannot stop a storage
+    /// driver.
     pub(crate) fn for_storage(setup: &Setup) -> Result<Self> {
         let mut document = Self::parse(setup)?;
         for key in [
@@ -100,13 +101,13 @@ impl Document {
         Error::invalid(format!("{}:{place} {}: {problem}", self.origin, key.name))
     }
 
-    /// The value as text. Its errors never show the value, so it is fit for secrets.
+    /// The value as text. Its errors never show the value, so it is safe for secrets.
     pub(crate) fn text(&self, key: &Setting) -> Result<Option<String>> {
         let wrong = || self.error(key, format!("is not {}", key.values));
         self.value(key).map(|value| scalar(value).ok_or_else(wrong)).transpose()
     }
 
-    /// The trimmed text as `parse` understands it.
+    /// The trimmed text, parsed by `parse`.
     pub(crate) fn read<T>(
         &self,
         key: &Setting,
@@ -137,7 +138,7 @@ impl Document {
     }
 }
 
-/// As in Go, the last of two equal keys counts. No error quotes the file, which holds secrets.
+/// As in Go, the last of two equal keys wins. No error quotes the file, which holds secrets.
 fn read_keys(text: &str) -> Result<BTreeMap<String, Spanned<Value>>, String> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_depth: MAX_DEPTH, max_nodes: MAX_VALUES },
@@ -166,7 +167,7 @@ fn read_keys(text: &str) -> Result<BTreeMap<String, Spanned<Value>>, String> {
     }
 }
 
-/// YAML has no `//` or `/* */`, so it takes such a comment and the next key for one long key.
+/// YAML has no `//` or `/* */`, so it parses such a comment and the next key as one long key.
 fn swallows_a_key(key: &str) -> bool {
     let starts_as_comment = key.starts_with("//") || key.starts_with("/*");
     let ends_in = |setting: &Setting| key.ends_with(&format!(" {}", setting.name));

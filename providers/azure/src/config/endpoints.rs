@@ -1,4 +1,4 @@
-//! Which hosts serve Resource Manager and sign-in.
+//! The endpoints of Resource Manager, sign-in and storage.
 
 use cloud_api::{Error, Result, Setup};
 use serde_json::Value;
@@ -23,7 +23,7 @@ const ENVIRONMENT_FILE: &str = "AZURE_ENVIRONMENT_FILEPATH";
 pub(crate) struct Endpoints {
     pub manager: Url,
     pub login: Url,
-    /// What the host names of storage accounts end in.
+    /// The DNS suffix of storage accounts.
     pub storage_suffix: String,
     audience: String,
 }
@@ -65,7 +65,8 @@ impl Endpoints {
             let url = |text| web_url(text).map_err(|e| e.context(ENVIRONMENT_FILE));
             let manager = file.filled("resourcemanagerendpoint");
             if let Some((manager, audience)) = manager.zip(file.filled("tokenaudience")) {
-                (endpoints.manager, endpoints.audience) = (url(manager)?, audience.to_owned());
+                endpoints.manager = url(manager)?;
+                endpoints.audience = audience.to_owned();
             }
             endpoints.use_storage_suffix(file.filled("storageendpointsuffix"));
             if let Some(login) = file.filled("activedirectoryendpoint") {
@@ -102,7 +103,7 @@ impl Endpoints {
         })
     }
 
-    /// What tokens are asked for.
+    /// The OAuth scope of tokens.
     pub(crate) fn scope(&self) -> String {
         format!("{}/.default", self.audience.trim_end_matches('/'))
     }
@@ -112,7 +113,7 @@ pub(super) fn cloud_name(document: &Document) -> Result<String> {
     Ok(document.read(&keys::CLOUD, |text| Some(text.to_lowercase()))?.unwrap_or_default())
 }
 
-/// What to tell of a cloud that is neither built in nor discovered.
+/// The warning for a cloud that is neither built in nor discovered.
 fn unknown_cloud(document: &Document, cloud: &str) -> Option<Error> {
     let problem = format!(
         "{cloud:?} is not AzurePublicCloud, AzureChinaCloud or AzureUSGovernmentCloud, so public \

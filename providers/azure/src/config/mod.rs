@@ -30,7 +30,7 @@ pub(crate) struct Config {
     pub subnet: Option<String>,
     pub security_group_id: Option<Id>,
     pub route_table_id: Option<Id>,
-    /// The public load balancer. Of several, the one that is named after the cluster.
+    /// The public load balancer. With several, the one that is named after the cluster.
     pub balancer_id: Id,
     pub balancer_collection: Id,
     /// Empty unless the cluster has several load balancers.
@@ -151,11 +151,11 @@ impl Config {
     pub(crate) fn subnet_id(&self, name: Option<&str>) -> Result<Id> {
         match (&self.vnet_id, name.or(self.subnet.as_deref())) {
             (Some(vnet), Some(name)) => Ok(vnet.join("subnets").join(name)),
-            _ => Err(Error::unready("the cloud config needs vnetName and subnetName for this")),
+            _ => Err(Error::unready("set vnetName and subnetName in the cloud config")),
         }
     }
 
-    /// The start of a new regional resource.
+    /// A new regional resource, with its ID and location set.
     pub(crate) fn new_resource<P: Model>(&self, id: &Id) -> Resource<P> {
         Resource {
             id: id.clone(),

@@ -1,4 +1,4 @@
-//! A Kubernetes label selector, as the config spells it.
+//! A Kubernetes label selector in the config.
 
 use cloud_api::Labels;
 use serde_json::Value;
@@ -12,7 +12,7 @@ pub(crate) struct Selector(Vec<Requirement>);
 #[derive(Debug)]
 struct Requirement {
     key: String,
-    /// Without any, each value of the key counts.
+    /// If empty, any value of the key matches.
     values: Vec<String>,
     /// `NotIn` and `DoesNotExist`.
     is_negated: bool,

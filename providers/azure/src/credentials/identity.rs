@@ -1,6 +1,6 @@
 //! Which identity the config and the environment select.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use azure_core::credentials::Secret;
 use azure_identity::UserAssignedId;
@@ -10,17 +10,21 @@ use super::assertion::CertificateFile;
 use crate::config::{Document, keys};
 
 pub(crate) struct Identity {
-    /// Empty for a managed identity, like `client`.
+    /// May be empty for a managed identity and for the CLI.
     pub(super) tenant: String,
+    /// Empty for those two.
     pub(super) client: String,
     pub(super) network_tenant: Option<String>,
-    pub(super) proof: Proof,
+    pub(super) method: Method,
 }
 
-pub(super) enum Proof {
+pub(super) enum Method {
     TokenFile(PathBuf),
     Token(Secret),
     Managed(Option<UserAssignedId>),
+    /// A managed identity if this machine has it, and otherwise `az login`.
+    ManagedOrCli(Option<UserAssignedId>),
+    Cli,
     Secret(Secret),
     Certificate(CertificateFile),
 }
@@ -28,12 +32,17 @@ pub(super) enum Proof {
 impl Identity {
     /// The workload identity that a Pod's service account token stands for.
     pub(crate) fn of_pod(tenant: &str, client: &str, token: &str) -> Self {
-        let proof = Proof::Token(Secret::new(token.to_owned()));
-        Self { tenant: tenant.into(), client: client.into(), network_tenant: None, proof }
+        let method = Method::Token(Secret::new(token.to_owned()));
+        Self { tenant: tenant.into(), client: client.into(), network_tenant: None, method }
     }
 
-    /// The first kind that is configured wins; a failing one never falls back to the next.
+    /// The first kind that is configured wins; a failing one never falls back to the next. A
+    /// person's command uses `az login` in place of a kind that this machine does not have.
     pub(crate) fn new(document: &Document, setup: &Setup) -> Result<Self> {
+        if setup.profile.is_some() {
+            return Err(Error::invalid("--profile is for AWS; on Azure, use `az login`"));
+        }
+        let needs_cli = |file: &str| setup.interactive && !Path::new(file).exists();
         let either = |variable, key: &Setting| {
             let text = setup.var(variable).map(str::to_owned).or(document.text(key)?);
             Ok::<_, Error>(text.map(|text| text.trim().to_owned()))
@@ -41,18 +50,25 @@ impl Identity {
         let on = |key| Ok::<_, Error>(document.switch(key)?.unwrap_or(false));
         let token_variable = "AZURE_FEDERATED_TOKEN_FILE";
 
-        let proof = if setup.var(token_variable).is_some() || on(&keys::USE_WORKLOAD_IDENTITY)? {
+        let method = if setup.var(token_variable).is_some() || on(&keys::USE_WORKLOAD_IDENTITY)? {
             let path = either(token_variable, &keys::TOKEN_FILE)?;
-            Proof::TokenFile(document.required(&keys::TOKEN_FILE, path)?.into())
+            if needs_cli(path.as_deref().unwrap_or_default()) {
+                Method::Cli
+            } else {
+                Method::TokenFile(document.required(&keys::TOKEN_FILE, path)?.into())
+            }
         } else if on(&keys::USE_MANAGED_IDENTITY)? {
-            Proof::Managed(document.read(&keys::ASSIGNED_IDENTITY, |id| Some(assigned(id)))?)
+            let id = document.read(&keys::ASSIGNED_IDENTITY, |id| Some(assigned(id)))?;
+            if setup.interactive { Method::ManagedOrCli(id) } else { Method::Managed(id) }
         } else if let Some(secret) = either("AZURE_CLIENT_SECRET", &keys::CLIENT_SECRET)? {
-            Proof::Secret(Secret::new(secret))
-        } else if let Some(path) = document.text(&keys::CERTIFICATE)? {
+            Method::Secret(Secret::new(secret))
+        } else if let Some(path) = document.text(&keys::CERTIFICATE)?.filter(|it| !needs_cli(it)) {
             let password = document.text(&keys::CERTIFICATE_PASSWORD)?.unwrap_or_default();
             let file = CertificateFile { path: path.into(), password: Secret::new(password) };
             file.load().map_err(|why| document.error(&keys::CERTIFICATE, why))?;
-            Proof::Certificate(file)
+            Method::Certificate(file)
+        } else if setup.interactive {
+            Method::Cli
         } else if document.is_set(&keys::DATA_PLANE_IDENTITY) {
             let problem = "data-plane identities are not supported";
             return Err(document.error(&keys::DATA_PLANE_IDENTITY, problem));
@@ -66,17 +82,14 @@ impl Identity {
         let foreign =
             |other: &String| !tenant.as_ref().is_some_and(|t| t.eq_ignore_ascii_case(other));
         let network_tenant = document.name(&keys::NETWORK_TENANT)?.filter(foreign);
-        if matches!(proof, Proof::Managed(_)) {
-            if network_tenant.is_some() {
-                let problem = "a managed identity cannot sign in to another tenant";
-                return Err(document.error(&keys::NETWORK_TENANT, problem));
-            }
-            return Ok(Self {
-                tenant: String::new(),
-                client: String::new(),
-                network_tenant,
-                proof,
-            });
+        let is_managed = matches!(method, Method::Managed(_) | Method::ManagedOrCli(_));
+        if is_managed && network_tenant.is_some() {
+            let problem = "a managed identity cannot sign in to another tenant";
+            return Err(document.error(&keys::NETWORK_TENANT, problem));
+        }
+        if is_managed || matches!(method, Method::Cli) {
+            let tenant = tenant.unwrap_or_default();
+            return Ok(Self { tenant, client: String::new(), network_tenant, method });
         }
         let tenant = document.required(&keys::TENANT, tenant)?;
         if tenant.eq_ignore_ascii_case("adfs") {
@@ -84,7 +97,7 @@ impl Identity {
         }
         let client = either("AZURE_CLIENT_ID", &keys::CLIENT_ID)?;
         let client = document.required(&keys::CLIENT_ID, client)?;
-        Ok(Self { tenant, client, network_tenant, proof })
+        Ok(Self { tenant, client, network_tenant, method })
     }
 }
 

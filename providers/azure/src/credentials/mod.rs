@@ -1,6 +1,7 @@
 //! Tokens for Resource Manager, from `azure_identity`.
 
 mod assertion;
+mod cli;
 mod identity;
 
 use std::fmt;
@@ -15,14 +16,16 @@ use azure_core::http::{AsyncRawResponse, ClientOptions, HttpClient, RetryOptions
 use azure_identity::{
     ClientAssertionCredential, ClientAssertionCredentialOptions, ClientSecretCredential,
     ClientSecretCredentialOptions, ManagedIdentityCredential, ManagedIdentityCredentialOptions,
+    UserAssignedId,
 };
 use cloud_api::{Error, ErrorKind, Result, Setup};
 use parking_lot::Mutex;
 use url::Url;
 
 use self::assertion::Assertion;
+use self::cli::AzLogin;
 pub(crate) use self::identity::Identity;
-use self::identity::Proof;
+use self::identity::Method;
 use crate::config::Endpoints;
 use crate::metadata;
 use crate::transport::{self, Transport};
@@ -42,7 +45,7 @@ pub(crate) struct Credentials {
     home: Mutex<Option<Arc<dyn TokenCredential>>>,
     network: Mutex<Option<Arc<dyn TokenCredential>>>,
     /// Callers wait here during a sign-in. On the lock of the library's token cache they would spin.
-    turn: tokio::sync::Mutex<()>,
+    sign_in: tokio::sync::Mutex<()>,
 }
 
 impl Credentials {
@@ -62,9 +65,15 @@ impl Credentials {
             cloud: Some(Arc::new(CloudConfiguration::Custom(cloud))),
             ..ClientOptions::default()
         };
-        let (login, scope) = (endpoints.login.clone(), endpoints.scope());
-        let (home, network, turn) = Default::default();
-        let credentials = Self { identity, login, scope, options, home, network, turn };
+        let credentials = Self {
+            identity,
+            login: endpoints.login.clone(),
+            scope: endpoints.scope(),
+            options,
+            home: Mutex::default(),
+            network: Mutex::default(),
+            sign_in: tokio::sync::Mutex::default(),
+        };
         credentials.credential(Tenant::Home)?;
         Ok(credentials)
     }
@@ -76,11 +85,11 @@ impl Credentials {
 
     /// The value of an `Authorization` header.
     pub(crate) async fn bearer(&self, tenant: Tenant) -> Result<http::HeaderValue> {
-        let _turn = self.turn.lock().await;
+        let _guard = self.sign_in.lock().await;
         let token = self.credential(tenant)?.get_token(&[&self.scope], None).await;
         let token = token.map_err(|error| refusal(&error))?;
         let mut value = http::HeaderValue::try_from(format!("Bearer {}", token.token.secret()))
-            .map_err(|_| Error::transient("signing in: the token is not fit for a header"))?;
+            .map_err(|_| Error::transient("signing in: the token is not a valid header value"))?;
         value.set_sensitive(true);
         Ok(value)
     }
@@ -104,20 +113,21 @@ impl Credentials {
     }
 
     fn build(&self, tenant: &str) -> azure_core::Result<Arc<dyn TokenCredential>> {
-        let (client, client_options) = (self.identity.client.clone(), self.options.clone());
-        let assertion = match &self.identity.proof {
-            Proof::Managed(id) => {
-                let user_assigned_id = id.clone();
-                let options = ManagedIdentityCredentialOptions { user_assigned_id, client_options };
-                return Ok(ManagedIdentityCredential::new(Some(options))?);
+        let client = self.identity.client.clone();
+        let client_options = self.options.clone();
+        let assertion = match &self.identity.method {
+            Method::Managed(id) => return self.managed(id.clone()),
+            Method::ManagedOrCli(id) => {
+                return Ok(Arc::new(AzLogin::new(tenant, Some(self.managed(id.clone())?))?));
             }
-            Proof::Secret(secret) => {
+            Method::Cli => return Ok(Arc::new(AzLogin::new(tenant, None)?)),
+            Method::Secret(secret) => {
                 let options = Some(ClientSecretCredentialOptions { client_options });
                 return Ok(ClientSecretCredential::new(tenant, client, secret.clone(), options)?);
             }
-            Proof::TokenFile(path) => Assertion::TokenFile(path.clone()),
-            Proof::Token(token) => Assertion::Token(token.clone()),
-            Proof::Certificate(file) => Assertion::Signed {
+            Method::TokenFile(path) => Assertion::TokenFile(path.clone()),
+            Method::Token(token) => Assertion::Token(token.clone()),
+            Method::Certificate(file) => Assertion::Signed {
                 file: file.clone(),
                 client: client.clone(),
                 audience: transport::at(&self.login, &format!("{tenant}/oauth2/v2.0/token"), None),
@@ -125,6 +135,12 @@ impl Credentials {
         };
         let options = Some(ClientAssertionCredentialOptions { client_options });
         Ok(ClientAssertionCredential::new(tenant.to_owned(), client, assertion, options)?)
+    }
+
+    fn managed(&self, id: Option<UserAssignedId>) -> azure_core::Result<Arc<dyn TokenCredential>> {
+        let client_options = self.options.clone();
+        let options = ManagedIdentityCredentialOptions { user_assigned_id: id, client_options };
+        Ok(ManagedIdentityCredential::new(Some(options))?)
     }
 }
 
@@ -138,11 +154,11 @@ fn refusal(error: &azure_core::Error) -> Error {
         Some(400 | 401 | 403) => ErrorKind::Denied,
         _ => ErrorKind::Transient,
     };
-    let words = answer.to_string();
-    Error::new(kind, format!("signing in: {}", words.lines().next().unwrap_or_default()))
+    let message = answer.to_string();
+    Error::new(kind, format!("signing in: {}", message.lines().next().unwrap_or_default()))
 }
 
-/// Puts `azure_identity` on our transport.
+/// Sends the requests of `azure_identity` through our transport.
 struct Client {
     transport: Arc<dyn Transport>,
     metadata: Url,

@@ -1,18 +1,19 @@
-//! Attaches and detaches disks: which machine is meant, and what its list of disks must say.
+//! Attaches and detaches disks: finds the node's VM, and queues the change to its data disks.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use azure_mgmt_compute::models::{CreateOption, DataDisk};
 use cloud_api::{Attachment, Error, ErrorKind, Node, Parameters, Records, Result};
 use cloud_kit::{MergedWrite, Writer};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::parameters::{ATTACH_DELAY, CLASS, KIND, WRITE_ACCELERATOR};
 use super::vm_update::{DATA_DISKS, DiskOp, entry_of};
-use super::{DISKS, LUN, ManagedDisks, SIZE, canonical, class, holders, is_shareable, missing};
-use crate::arm::{Json, from_model};
+use super::{
+    DISKS, LUN, ManagedDisks, SIZE, attached_vms, canonical, class, is_shareable, missing,
+};
+use crate::arm::Json;
 use crate::machines::{MachineId, locate};
 use crate::resource::id::{is_name, name_of};
 
@@ -20,7 +21,7 @@ const DEFAULT_DELAY_MILLIS: u32 = 1000;
 /// From this size in GiB on, a disk cannot have a host cache.
 const UNCACHED_GIB: u64 = 4096;
 
-/// The nodes that are looked for together share one listing.
+/// Batches concurrent VM lookups, so that they share one list call.
 pub(super) type MachineLookUps = Writer<Arc<Node>, Option<MachineId>>;
 
 impl MergedWrite<Arc<Node>, Option<MachineId>> for ManagedDisks {
@@ -37,7 +38,7 @@ fn luns(records: &Records) -> BTreeSet<u64> {
     records.others.iter().filter_map(|context| context.get(LUN)?.parse().ok()).collect()
 }
 
-/// The ID that the node's machine has if it exists.
+/// The resource ID of the node's VM. The VM may not exist.
 async fn machine_of(disks: &ManagedDisks, node: Node) -> Result<Option<MachineId>> {
     if !is_name(&node.name) {
         return Ok(None);
@@ -47,29 +48,30 @@ async fn machine_of(disks: &ManagedDisks, node: Node) -> Result<Option<MachineId
 
 /// Returns the disk's LUN.
 pub(super) async fn attach(disks: &ManagedDisks, attachment: &Attachment) -> Result<u64> {
-    let (id, context) = (&attachment.disk, Parameters::lenient(&attachment.context, CLASS));
+    let id = &attachment.disk;
+    let context = Parameters::lenient(&attachment.context, CLASS);
     let mut node = attachment.node_object.clone().unwrap_or_else(|| Node::new(""));
     node.name.clone_from(&attachment.node);
     let (disk, machine) = tokio::try_join!(disks.existing(DISKS, id), machine_of(disks, node))?;
     let machine = machine.ok_or_else(|| missing(&attachment.node))?;
     let entry = entry(disks, &disk, &context)?;
-    let other = holders(&disk).find(|holder| !holder.eq_ignore_ascii_case(machine.as_str()));
+    let other = attached_vms(&disk).find(|holder| !holder.eq_ignore_ascii_case(machine.as_str()));
     if let Some(other) = other.filter(|_| !is_shareable(&disk)) {
         disks.cloud.arm.get(machine.as_str()).await?.ok_or_else(|| missing(&attachment.node))?;
         reclaim(disks, attachment, &other).await?;
     }
-    // A disk that was detached by hand leaves its LUN in a record, by which a node may still mount.
+    // After a manual detach, a VolumeAttachment still has the old LUN, and a node may mount by it.
     let records = attachment.records.as_ref().and_then(|all| all.get(&attachment.node));
     let reserved_luns = records.map(luns).unwrap_or_default();
     let delay = context.number(&ATTACH_DELAY)?.unwrap_or(DEFAULT_DELAY_MILLIS).min(60_000);
     tokio::time::sleep(Duration::from_millis(delay.into())).await;
     let op = DiskOp::Attach { disk: id.clone(), entry, reserved_luns };
     let lun = submit(disks, &machine, op).await?.ok_or_else(|| missing(id))?;
-    disks.published.attached(id, &attachment.node, &machine);
+    disks.attachments.attached(id, &attachment.node, &machine);
     Ok(lun)
 }
 
-/// The disk's entry in a VM's list, without its LUN.
+/// The disk's entry in a VM's `dataDisks`, without its LUN.
 fn entry(disks: &ManagedDisks, disk: &Value, context: &Parameters) -> Result<Value> {
     let uncached = class::is_tunable(disk.text("sku/name"))
         || is_shareable(disk)
@@ -83,12 +85,16 @@ fn entry(disks: &ManagedDisks, disk: &Value, context: &Parameters) -> Result<Val
     // The Go driver keeps this setting in a tag.
     let accelerated = context.flag(&WRITE_ACCELERATOR)? == Some(true)
         || disk.tag(WRITE_ACCELERATOR.name).is_some_and(|tag| tag.eq_ignore_ascii_case("true"));
-    let mut entry = DataDisk::new(0, CreateOption::Attach);
-    entry.name = Some(disk.name().into());
-    entry.write_accelerator_enabled = accelerated.then_some(true);
-    let mut entry = from_model(&entry);
-    entry.set("managedDisk/id", disk.id());
-    entry.set("caching", caching);
+    let mut entry = json!({
+        "name": disk.name(),
+        "lun": 0,
+        "createOption": "Attach",
+        "caching": caching,
+        "managedDisk": { "id": disk.id() },
+    });
+    if accelerated {
+        entry.set("writeAcceleratorEnabled", true);
+    }
     if let Some(set) = disk.filled("properties/encryption/diskEncryptionSetId") {
         entry.set("managedDisk/diskEncryptionSet/id", set);
     }
@@ -99,18 +105,20 @@ pub(super) async fn detach(disks: &ManagedDisks, id: &str, node: &str) -> Result
     let Some(id) = canonical(DISKS, id) else { return Ok(()) };
     let (disk, named) =
         tokio::try_join!(disks.cloud.arm.get(&id), machine_of(disks, Node::new(node)))?;
-    let mut others: Vec<_> =
-        holders(&disk.unwrap_or_default()).filter_map(|holder| MachineId::parse(&holder)).collect();
+    let mut others: Vec<_> = attached_vms(&disk.unwrap_or_default())
+        .filter_map(|holder| MachineId::parse(&holder))
+        .collect();
     if let Some(named) = named {
         if detach_from(disks, &named, &id).await? {
             return Ok(());
         }
         others.retain(|other| *other != named);
     }
-    // A node's name does not lead to a machine in another resource group, but its disk does.
+    // A VM in another resource group is not found by the node's name, but the disk's `managedBy`
+    // has it.
     for holder in others {
         if disks
-            .published
+            .attachments
             .names_of(disks, &holder)
             .await?
             .iter()
@@ -122,16 +130,16 @@ pub(super) async fn detach(disks: &ManagedDisks, id: &str, node: &str) -> Result
     Ok(())
 }
 
-/// Says whether the machine exists.
+/// Returns whether the VM exists.
 async fn detach_from(disks: &ManagedDisks, machine: &MachineId, id: &str) -> Result<bool> {
     match submit(disks, machine, DiskOp::Detach { disk: id.into() }).await {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
-        outcome => outcome.inspect(|_| disks.published.detached(id)).map(|_| true),
+        outcome => outcome.inspect(|_| disks.attachments.detached(id)).map(|_| true),
     }
 }
 
-/// Takes a disk off the machine that it was left on, but only if that is a node of this cluster
-/// on which Kubernetes knows no use for it, under this ID or at its LUN.
+/// Detaches a disk that was left on another VM. That VM must be a node of this cluster, with no
+/// VolumeAttachment for this disk or for its LUN.
 async fn reclaim(disks: &ManagedDisks, attachment: &Attachment, holder: &str) -> Result<()> {
     let id = &attachment.disk;
     let in_use =

@@ -1,27 +1,26 @@
-//! Creates a disk. Its name follows from the request's, so a retry finds the same one.
+//! Creates a disk. Its name is derived from the request's, so a retry finds the same disk.
 
-use azure_mgmt_compute::models::creation_data::CreateOption;
-use azure_mgmt_compute::models::{self as compute, CreationData, Resource};
 use cloud_api::{Content, Disk, DiskRequest, Error, ErrorKind, Parameters, Result};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::class::{self, DEFAULT_SKU, Speed};
+use super::class::{self, DEFAULT_SKU, Performance};
 use super::parameters::{ATTRIBUTES, CLASS, NAME, PERFORMANCE_PLUS};
 use super::{
     DISKS, KUBERNETES_ZONE, ManagedDisks, REQUESTED_SIZE, SIZE, SNAPSHOTS, is_shareable, retryable,
     tuning,
 };
-use crate::arm::{Condition, Json, from_model};
+use crate::arm::{Condition, Json};
 use crate::placement::{self, Placement};
+use crate::resource::disk::CreationData;
 use crate::resource::id::resource_id;
 
 const MAX_NAME: usize = 80;
-const LEAST_WITH_PERFORMANCE_PLUS: u64 = 513;
+const MIN_GIB_WITH_PERFORMANCE_PLUS: u64 = 513;
 pub(super) const SOURCE: &str = "properties/creationData/sourceResourceId";
 
-/// The name of the disk or snapshot for a request. One that Azure would refuse is replaced by a
-/// digest, never by chance.
+/// The name of the disk or snapshot for a request. A name that Azure would reject is replaced by
+/// its hash, so the result is deterministic.
 pub(super) fn resource_name(name: &str) -> String {
     let cut = &name[..name.floor_char_boundary(MAX_NAME)];
     let is_valid = cut.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -30,7 +29,7 @@ pub(super) fn resource_name(name: &str) -> String {
     if is_valid { cut.to_owned() } else { format!("pvc-{}", hex::encode(Sha256::digest(name))) }
 }
 
-/// Writes `body` unless the resource exists and is whole, and returns the resource.
+/// Creates the resource unless it exists and has not failed, and returns it.
 pub(super) async fn put_once(
     disks: &ManagedDisks,
     id: &str,
@@ -51,13 +50,13 @@ pub(super) async fn put_once(
 pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Result<Disk> {
     let class = Parameters::strict(&request.parameters, CLASS)?;
     let attributes = Parameters::strict(&request.attributes, ATTRIBUTES)?;
-    let chosen_sku = Speed::read(&attributes)?.sku;
+    let chosen_sku = Performance::read(&attributes)?.sku;
     let parameters = class.overlaid(attributes);
-    let mut speed = Speed::read(&parameters)?;
-    speed.sku = chosen_sku.or(speed.sku);
-    let sku = speed.sku.unwrap_or(DEFAULT_SKU);
-    speed.check(sku)?;
-    class::check_the_rest(&parameters, sku)?;
+    let mut performance = Performance::read(&parameters)?;
+    performance.sku = chosen_sku.or(performance.sku);
+    let sku = performance.sku.unwrap_or(DEFAULT_SKU);
+    performance.check(sku)?;
+    class::check_attach_parameters(&parameters, sku)?;
     tuning::settings(&request.parameters)?;
     let place = Placement::read(&parameters, &disks.cloud.config)?;
     let name = parameters.text(&NAME).map(|name| placement::fill(name, &parameters));
@@ -81,26 +80,31 @@ pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Resul
         _ => Value::Null,
     };
     let plus = parameters.flag(&PERFORMANCE_PLUS)? == Some(true);
-    // A disk whose creation failed is written again, and keeps the size that its source gave it.
+    // A disk whose creation failed is written again, and keeps the size that it got from its
+    // source.
     let failed = present.as_ref().filter(|disk| disk.in_state("Failed"));
     let least = failed.unwrap_or(&source).number(SIZE);
-    let least = least.max(if plus { LEAST_WITH_PERFORMANCE_PLUS } else { 1 });
+    let least = least.max(if plus { MIN_GIB_WITH_PERFORMANCE_PLUS } else { 1 });
     let gib = request.size.choose(least, least..=class::largest(sku))?;
 
-    let mut creation =
-        CreationData::new(if kind.is_empty() { CreateOption::Empty } else { CreateOption::Copy });
-    creation.source_resource_id = Some(source_id.to_owned()).filter(|id| !id.is_empty());
-    let mut disk = compute::Disk::new(Resource::new(place.location.clone()));
-    disk.properties = Some(class::properties(&parameters, &speed, creation, gib)?);
-    disk.resource.tags = Some(json!(placement::tags(&parameters, &disks.tags)?));
+    let properties =
+        class::properties(&parameters, &performance, CreationData::from_source(source_id), gib)?;
+    let mut body = json!({
+        "location": place.location,
+        "sku": { "name": sku },
+        "tags": placement::tags(&parameters, &disks.tags)?,
+        "properties": properties,
+    });
+    let mut zones: Vec<String> = Vec::new();
     if let Some(present) = &present {
-        disk.zones.extend(present.texts("zones").map(Into::into));
+        zones.extend(present.texts("zones").map(Into::into));
     } else if !sku.ends_with("ZRS") {
         let original = (kind == DISKS).then_some(&source);
-        disk.zones.extend(zone(request, &disks.flags.zone_key, &place.location, original)?);
+        zones.extend(zone(request, &disks.flags.zone_key, &place.location, original)?);
     }
-    let mut body = from_model(&disk);
-    body.set("sku/name", sku);
+    if !zones.is_empty() {
+        body.set("zones", zones);
+    }
     if let Some(edge_zone) = &disks.cloud.config.edge_zone {
         body.set("extendedLocation", edge_zone.clone());
     }
@@ -109,7 +113,7 @@ pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Resul
     }
 
     let resource = put_once(disks, &id, present, body).await?;
-    // `diskName` can give two claims one name, and deleting either would destroy the other's data.
+    // `diskName` can give two PVCs the same disk, and deleting one would destroy the other's data.
     let holder = resource.tag("kubernetes.io-created-for-pv-name");
     if let Some(other) = holder.filter(|&other| other != request.name) {
         let message = format!("the disk of this name belongs to the volume {other}");
@@ -129,8 +133,8 @@ pub(super) async fn create(disks: &ManagedDisks, request: &DiskRequest) -> Resul
     Ok(disk)
 }
 
-/// The number of the disk's zone; none for a disk outside all zones. A clone stays with its source,
-/// unless that is in every zone.
+/// The number of the disk's zone; `None` for a non-zonal disk. A clone stays in its source's zone,
+/// unless the source is zone-redundant.
 fn zone(
     request: &DiskRequest,
     key: &str,
@@ -139,12 +143,13 @@ fn zone(
 ) -> Result<Option<String>> {
     let named =
         request.places.iter().filter_map(|place| place.get(key).or(place.get(KUBERNETES_ZONE)));
-    // A machine outside all zones reports an empty one, or its fault domain.
+    // A non-zonal VM reports an empty zone, or its fault domain.
     let number = |zone: &String| match zone.to_lowercase().rsplit_once('-') {
         Some((region, number)) => (region == location).then(|| Some(number.to_owned())),
         None => Some(None),
     };
-    let (anywhere, mut allowed) = (named.clone().next().is_none(), named.filter_map(number));
+    let anywhere = named.clone().next().is_none();
+    let mut allowed = named.filter_map(number);
     let original = original.filter(|disk| !disk.text("sku/name").ends_with("ZRS"));
     let chosen = match original.map(|disk| disk.texts("zones").next().map(str::to_owned)) {
         Some(zone) => {

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The start of the VMBus id of the SCSI controller for data disks. The system's and the temporary
-/// disk hang on another, at the same LUNs.
+/// The prefix of the VMBus id of the SCSI controller for data disks. The OS disk and the temporary
+/// disk are on another controller, at the same LUNs.
 const DATA_CONTROLLER: &str = "f8b3781b";
 /// The model of the NVMe controller for managed disks. Local disks have other models.
 const NVME_MODEL: &str = "MSFT NVME ACCELERATOR V1";
-/// The NVMe namespace of LUN 0. The one before it is the system's disk.
+/// The NVMe namespace of LUN 0. Namespace 1 is the OS disk.
 const FIRST_NAMESPACE: u64 = 2;
 const SECTORS_IN_GIB: u64 = 1 << 21;
 
@@ -16,7 +16,7 @@ fn entries(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-fn says(file: &Path, start: &str) -> bool {
+fn file_starts_with(file: &Path, start: &str) -> bool {
     fs::read_to_string(file).is_ok_and(|text| text.to_uppercase().starts_with(start))
 }
 
@@ -27,14 +27,14 @@ fn number(file: &Path) -> Option<u64> {
 pub(super) fn at_lun(root: &Path, lun: u64) -> Option<PathBuf> {
     let is_scsi = |device: &PathBuf| {
         device.to_string_lossy().ends_with(&format!(":{lun}"))
-            && says(&device.join("vendor"), "MSFT")
-            && says(&device.join("model"), "VIRTUAL DISK")
+            && file_starts_with(&device.join("vendor"), "MSFT")
+            && file_starts_with(&device.join("model"), "VIRTUAL DISK")
             && device
                 .canonicalize()
                 .is_ok_and(|path| path.to_string_lossy().contains(DATA_CONTROLLER))
     };
     let is_nvme = |block: &PathBuf| {
-        says(&block.join("device/model"), NVME_MODEL)
+        file_starts_with(&block.join("device/model"), NVME_MODEL)
             && number(&block.join("nsid")).and_then(|id| id.checked_sub(FIRST_NAMESPACE))
                 == Some(lun)
     };
@@ -49,13 +49,13 @@ pub(super) fn at_lun(root: &Path, lun: u64) -> Option<PathBuf> {
         .find_map(|device| device.canonicalize().ok())
 }
 
-/// The device's size, if the kernel tells it.
+/// The device's size in GiB, from sysfs.
 pub(super) fn gib(root: &Path, device: &Path) -> Option<u64> {
     let sectors = number(&root.join("sys/block").join(device.file_name()?).join("size"))?;
     Some(sectors.div_ceil(SECTORS_IN_GIB))
 }
 
-/// Has the kernel look for new SCSI disks.
+/// Makes the kernel scan for new SCSI disks.
 pub(super) fn scan(root: &Path) {
     for host in entries(root.join("sys/class/scsi_host")) {
         if let Err(error) = fs::write(host.join("scan"), "- - -") {

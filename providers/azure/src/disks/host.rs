@@ -1,4 +1,4 @@
-//! Managed disks on a machine: who the machine is, and which device is which disk.
+//! The node side of the disk driver: describes this VM, and finds the device of each disk.
 
 use std::fs;
 use std::path::Path;
@@ -23,14 +23,14 @@ use crate::resource::id::name_of;
 use crate::transport::Transport;
 use crate::{Cloud, metadata};
 
-/// The metadata service answers five requests a second, for all programs of the machine.
+/// IMDS allows five requests a second, shared by all programs on the VM.
 pub(super) const METADATA_SPACING: Duration = Duration::from_millis(500);
-/// Compute allows twelve reads of a machine in a minute, and the controller needs some.
+/// Compute allows twelve reads of a VM a minute, and the controller needs some of them.
 pub(super) const VM_SPACING: Duration = Duration::from_secs(10);
-const VM_PATIENCE: Duration = Duration::from_secs(15);
+const VM_READ_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub(super) struct AzureHost {
-    /// Only there if the node has a cloud config with credentials.
+    /// `None` unless the node has a cloud config with credentials.
     pub cloud: Option<Arc<Cloud>>,
     pub transport: Arc<dyn Transport>,
     pub setup: Setup,
@@ -40,7 +40,7 @@ pub(super) struct AzureHost {
     pub vm: SharedRead<Option<Value>>,
 }
 
-/// The Node name of a machine. An instance `pool_10` of a scale set is `pool00000a`.
+/// The Node name of a VM. The VMSS instance `pool_10` is `pool00000a`.
 fn node_name(compute: &Value) -> Option<String> {
     let name = compute.filled("name")?;
     if compute.filled("vmScaleSetName").is_none() {
@@ -52,7 +52,7 @@ fn node_name(compute: &Value) -> Option<String> {
     Some(set.chars().chain((0..6).rev().filter_map(digit)).collect())
 }
 
-/// Whether a machine's list of data disks has the disk at the LUN.
+/// Whether a VM's `dataDisks` has the disk at the LUN.
 ///
 /// # Errors
 ///
@@ -78,7 +78,7 @@ fn confirms(list: &[Value], id: &str, lun: u64) -> Result<bool> {
 }
 
 impl AzureHost {
-    /// What the metadata service says of this machine.
+    /// The `compute` section of this VM's instance metadata.
     async fn compute(&self) -> Result<Value> {
         let read = metadata::document(&*self.transport, &self.setup, "/metadata/instance");
         Ok(self.metadata.get(Instant::now(), read).await?.value.at("compute").clone())
@@ -104,25 +104,25 @@ impl AzureHost {
         limit::estimated_limit(size)
     }
 
-    /// The zone and the size, by the Node's labels.
+    /// The zone and the VM size, from the Node's labels.
     fn labelled(&self) -> Option<(String, String)> {
         let labels = &self.options.node.labels;
         let size = labels.get("node.kubernetes.io/instance-type")?;
         Some((labels.get(KUBERNETES_ZONE).unwrap_or_default().into(), size.into()))
     }
 
-    /// A device does not say which disk it is, and its LUN may have been given to another disk
-    /// since Kubernetes recorded it. The metadata service tells, but may list no disk for minutes.
-    /// Resource Manager is then asked. A node that may not ask relies on the controller, which gives
-    /// out no LUN that is still recorded.
-    async fn is_the_disk(&self, volume: &Volume, lun: u64, device: &Path) -> Result<bool> {
+    /// A device does not say which disk it is, and its LUN may have been reused for another disk
+    /// since Kubernetes recorded it. IMDS knows, but may list no disks for minutes, so ARM is asked
+    /// next. A node without credentials relies on the controller, which never reuses a LUN that is
+    /// still in a VolumeAttachment.
+    async fn verify_device(&self, volume: &Volume, lun: u64, device: &Path) -> Result<bool> {
         let compute = self.compute().await?;
         if confirms(compute.items("storageProfile/dataDisks"), &volume.id, lun)? {
             return Ok(true);
         }
         if let Some(cloud) = &self.cloud {
             let read = self.vm.get(Instant::now(), cloud.arm.get(compute.text("resourceId")));
-            match tokio::time::timeout(VM_PATIENCE, read).await {
+            match tokio::time::timeout(VM_READ_TIMEOUT, read).await {
                 Ok(Ok(vm)) => {
                     let list = vm.value.as_ref().as_ref().map(|vm| vm.items(DATA_DISKS));
                     return confirms(list.unwrap_or_default(), &volume.id, lun);
@@ -166,7 +166,7 @@ impl DiskHost for AzureHost {
         if self.flags.id_from_imds {
             host.node_id = node_name(&self.compute().await?).unwrap_or(host.node_id);
         }
-        // The label of a machine outside all zones is its fault domain, a bare number.
+        // The zone label of a non-zonal VM is its fault domain, a bare number.
         let zone = Some(zone).filter(|zone| self.flags.supports_zones && zone.contains('-'));
         host.place =
             Values::from([(self.flags.zone_key.clone(), zone.clone().unwrap_or_default())]);
@@ -190,7 +190,7 @@ impl DiskHost for AzureHost {
             return Ok(None);
         };
         // The check takes time, in which the LUN may get another device.
-        if !self.is_the_disk(volume, lun, &disk).await?
+        if !self.verify_device(volume, lun, &disk).await?
             || devices::at_lun(root, lun).as_ref() != Some(&disk)
         {
             return Ok(None);
@@ -204,7 +204,7 @@ impl DiskHost for AzureHost {
         Ok(device.path.exists().then_some(Source::Device(device)))
     }
 
-    /// Only SCSI disks need this, and only they have the file.
+    /// Only SCSI disks need a rescan, and only they have this file.
     async fn rescan(&self, device: &Path) -> Result<()> {
         let block =
             self.options.root.join("sys/class/block").join(device.file_name().unwrap_or_default());

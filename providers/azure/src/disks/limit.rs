@@ -1,11 +1,11 @@
-//! How many data disks a machine of each size takes.
+//! The maximum number of data disks for each VM size.
 
-/// Each line has series, with `#` for the number in a size's name, and after a colon their limits:
-/// `4=8` gives 8 disks to the sizes from the number 4 up to the next entry.
+/// Each line lists VM series, with `#` for the number in a size's name, then a colon and their
+/// limits: `4=8` means 8 disks for the sizes from number 4 up to the next entry.
 const SIZES: &str = include_str!("sizes.txt");
 
-/// The limit of a size in a known series. A size with fewer vCPUs, such as `E8-4s_v5`, has that of
-/// its full size.
+/// The limit of a size in a known series. A constrained-vCPU size, such as `E8-4s_v5`, has the
+/// limit of its full size.
 pub(super) fn known_limit(size: &str) -> Option<u32> {
     let is_digit = |c: char| c.is_ascii_digit();
     let name = size.to_uppercase();
@@ -13,14 +13,15 @@ pub(super) fn known_limit(size: &str) -> Option<u32> {
     let (family, rest) = name.split_at(name.find(is_digit)?);
     let (number, rest) = rest.split_at(rest.find(|c| !is_digit(c)).unwrap_or(rest.len()));
     let features = rest.strip_prefix('-').map_or(rest, |rest| rest.trim_start_matches(is_digit));
-    let (series, number) = (format!("{family}#{features}"), number.parse::<u32>().ok()?);
+    let series = format!("{family}#{features}");
+    let number = number.parse::<u32>().ok()?;
     let mut lines = SIZES.lines().filter_map(|line| line.split_once(": "));
     let (_, steps) = lines.find(|(all, _)| all.split(' ').any(|known| known == series))?;
     let mut steps = steps.rsplit(' ').filter_map(|step| step.split_once('='));
     steps.find(|(from, _)| from.parse().is_ok_and(|from: u32| from <= number))?.1.parse().ok()
 }
 
-/// How many data disks a size takes at least, judged by its name: `Standard_D4s_v5` has 4 vCPUs.
+/// A low estimate of the limit, from the vCPU count in the name: `Standard_D4s_v5` has 4 vCPUs.
 pub(super) fn estimated_limit(size: &str) -> u32 {
     let name = size.to_uppercase();
     let name = name.trim_start_matches("STANDARD_");

@@ -9,22 +9,22 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use tokio::time::Instant;
 
-use super::{DISKS, ManagedDisks, holders};
+use super::{DISKS, ManagedDisks, attached_vms};
 use crate::arm::Json;
 use crate::machines::MachineId;
 use crate::resource::id::{name_of, resource_id, segment};
 
-/// What this process knows of attachments beyond a listing, which may lag.
-pub(super) struct Published {
-    /// The lower-cased IDs of the disks that it has just attached or detached.
+/// What this process knows of attachments, to correct list results that may be stale.
+pub(super) struct AttachmentCache {
+    /// The lower-cased IDs of the disks that it has recently attached or detached.
     own: Overlay<String, ()>,
-    /// The IDs that Kubernetes has attached, by their lower case. It compares them exactly.
+    /// Disk IDs as Kubernetes spells them, by their lower case. Kubernetes compares them exactly.
     spellings: Mutex<BTreeMap<String, String>>,
-    /// By a machine's lower-cased ID, the names that its node may have, the likeliest first.
+    /// The possible Node names of each VM, the likeliest first, by lower-cased VM ID.
     names: Mutex<HashMap<String, Vec<String>>>,
 }
 
-impl Published {
+impl AttachmentCache {
     pub fn new(read_lag: Duration) -> Self {
         Self { own: Overlay::new(read_lag), spellings: Mutex::default(), names: Mutex::default() }
     }
@@ -43,7 +43,7 @@ impl Published {
         self.spellings.lock().remove(&disk.to_lowercase());
     }
 
-    /// The names that a machine's node may have; none if the machine is gone.
+    /// The possible Node names of a VM; none if the VM is gone.
     pub async fn names_of(&self, disks: &ManagedDisks, machine: &MachineId) -> Result<Vec<String>> {
         let key = machine.as_str().to_lowercase();
         if let Some(names) = self.names.lock().get(&key) {
@@ -67,10 +67,11 @@ impl ManagedDisks {
     /// The disk with its nodes and its condition.
     pub(super) async fn describe_fully(&self, id: &str, resource: &Value) -> Result<Disk> {
         let mut disk = self.describe(id, resource);
-        let machines: Vec<_> = holders(resource).filter_map(|id| MachineId::parse(&id)).collect();
+        let machines: Vec<_> =
+            attached_vms(resource).filter_map(|id| MachineId::parse(&id)).collect();
         let mut nodes = BTreeSet::new();
         for machine in machines {
-            nodes.extend(self.published.names_of(self, &machine).await?.into_iter().next());
+            nodes.extend(self.attachments.names_of(self, &machine).await?.into_iter().next());
         }
         disk.nodes = nodes.into_iter().collect();
         disk.problem =
@@ -81,8 +82,9 @@ impl ManagedDisks {
 
 /// The data disks in the cluster's resource group, and in each group from which one was attached.
 pub(super) async fn volumes(disks: &ManagedDisks) -> Result<Vec<Disk>> {
-    let (config, began) = (&disks.cloud.config, Instant::now());
-    let spellings = disks.published.spellings.lock().clone();
+    let config = &disks.cloud.config;
+    let began = Instant::now();
+    let spellings = disks.attachments.spellings.lock().clone();
     let mut groups = BTreeSet::from([(config.subscription.as_str(), config.group.as_str())]);
     groups.extend(
         spellings.keys().map(|id| (segment(id, "subscriptions"), segment(id, "resourceGroups"))),
@@ -99,8 +101,8 @@ pub(super) async fn volumes(disks: &ManagedDisks) -> Result<Vec<Disk>> {
             }
         }
     }
-    // A listing may lag behind a recent attachment, and a read by ID does not.
-    for key in disks.published.own.keys(began) {
+    // A list may miss a recent attach or detach. A GET by ID does not.
+    for key in disks.attachments.own.keys(began) {
         let Some(id) = super::canonical(DISKS, spellings.get(&key).unwrap_or(&key)) else {
             continue;
         };

@@ -24,7 +24,7 @@ use cloud_api::{
 use cloud_kit::{SharedRead, VolumeLocks};
 use serde_json::{Value, json};
 
-use self::class::Speed;
+use self::class::Performance;
 use self::options::Flags;
 use crate::arm::{self, Condition, Json};
 use crate::resource::id::{is_name, name_of, resource_id, scale_set_of};
@@ -55,7 +55,7 @@ const CALL_METRICS: [Metric; 2] = [
 
 pub(crate) struct Driver(pub Azure);
 
-/// Applies the flags to a connection that nothing else shares yet.
+/// Applies the flags to a `Cloud` that is not shared yet.
 fn with_flags(mut cloud: Arc<Cloud>, flags: &Flags) -> Result<Arc<Cloud>> {
     let own =
         Arc::get_mut(&mut cloud).ok_or_else(|| Error::transient("the connection is shared"))?;
@@ -83,9 +83,9 @@ impl StorageDriver for Driver {
 
     fn check(&self, given: &Values) -> Result<()> {
         let class = Parameters::strict(given, parameters::CLASS)?;
-        let speed = Speed::read(&class)?;
-        speed.check(class::DEFAULT_SKU)?;
-        class::check_the_rest(&class, speed.sku.unwrap_or(class::DEFAULT_SKU))?;
+        let performance = Performance::read(&class)?;
+        performance.check(class::DEFAULT_SKU)?;
+        class::check_attach_parameters(&class, performance.sku.unwrap_or(class::DEFAULT_SKU))?;
         tuning::settings(given)?;
         class::Export::read(&class).map(drop)
     }
@@ -98,7 +98,7 @@ impl StorageDriver for Driver {
             tags: options.extra_tags.clone(),
             machines: attach::MachineLookUps::default(),
             queues: vm_update::VmQueues::default(),
-            published: listing::Published::new(setup.read_lag),
+            attachments: listing::AttachmentCache::new(setup.read_lag),
             locks: VolumeLocks::default(),
         }))
     }
@@ -106,7 +106,7 @@ impl StorageDriver for Driver {
     async fn host(&self, setup: &Setup, options: &DriverOptions) -> Result<Arc<dyn DiskHost>> {
         let flags = Flags::read(options)?;
         let cloud = self.0.cloud_if_configured(setup).await.unwrap_or_else(|error| {
-            tracing::info!("the node does without Resource Manager: {error}");
+            tracing::info!("the node plugin runs without Resource Manager: {error}");
             None
         });
         let cloud = cloud.map(|cloud| with_flags(cloud, &flags)).transpose()?;
@@ -128,11 +128,11 @@ struct ManagedDisks {
     tags: Tags,
     machines: attach::MachineLookUps,
     queues: vm_update::VmQueues,
-    published: listing::Published,
+    attachments: listing::AttachmentCache,
     locks: VolumeLocks,
 }
 
-/// `id` with its fixed parts as Azure spells them, if it is that of a resource of this kind.
+/// `id` with its fixed parts in Azure's letter case, if it is the ID of a resource of this kind.
 fn canonical(kind: &str, id: &str) -> Option<String> {
     let ["", _, subscription, _, group, _, _, _, name] = id.split('/').collect::<Vec<_>>()[..]
     else {
@@ -161,9 +161,9 @@ fn missing(id: &str) -> Error {
     Error::new(ErrorKind::NotFound, format!("Azure has no {id:?}"))
 }
 
-/// The IDs of the machines that a disk is attached to. Azure ends that of a scale set's instance
-/// in its name, such as `pool_0`, and not in its number.
-fn holders(disk: &Value) -> impl Iterator<Item = String> {
+/// The IDs of the VMs that a disk is attached to. For a VMSS instance, Azure ends the ID in the
+/// instance's name, such as `pool_0`, which is converted to its number here.
+fn attached_vms(disk: &Value) -> impl Iterator<Item = String> {
     let named = disk.filled("managedBy").into_iter().chain(disk.texts("managedByExtended"));
     named.map(|id| match scale_set_of(id).zip(name_of(id).rsplit('_').next()) {
         Some((set, number)) => format!("{set}/virtualMachines/{number}"),
@@ -175,7 +175,8 @@ fn is_shareable(disk: &Value) -> bool {
     disk.number("properties/maxShares") > 1
 }
 
-/// The sidecars forget a disk or a snapshot after a final error, so none is given while one may exist.
+/// The sidecars leak a disk or snapshot after a final error, so none is returned while one may
+/// exist.
 fn retryable(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Busy | ErrorKind::Transient => error,
@@ -192,7 +193,7 @@ impl ManagedDisks {
         if resource.text("sku/name").ends_with("ZRS") {
             zones = ["1", "2", "3", "4"].map(in_zone).into();
         }
-        // A machine outside all zones reports an empty one.
+        // A non-zonal VM reports an empty zone.
         if zones.len() != 1 {
             zones.push(String::new());
         }
@@ -204,7 +205,7 @@ impl ManagedDisks {
         disk
     }
 
-    /// The disk or snapshot, once no operation runs on it.
+    /// Reads the disk or snapshot, once no operation is running on it.
     async fn read(&self, kind: &str, id: &str) -> Result<Option<Value>> {
         let Some(id) = canonical(kind, id) else { return Ok(None) };
         self.cloud.arm.get_settled(&id).await
@@ -216,7 +217,7 @@ impl ManagedDisks {
 
     async fn remove(&self, kind: &str, id: &str) -> Result<()> {
         let Some(resource) = self.read(kind, id).await? else { return Ok(()) };
-        if let Some(holder) = holders(&resource).next() {
+        if let Some(holder) = attached_vms(&resource).next() {
             return Err(Error::new(
                 ErrorKind::InUse,
                 format!("{} is attached to {}", name_of(id), name_of(&holder)),
@@ -238,14 +239,14 @@ impl Disks for ManagedDisks {
 
     async fn delete(&self, id: &str) -> Result<()> {
         self.locks.deleting(&id.to_lowercase(), self.remove(DISKS, id)).await?;
-        self.published.deleted(id);
+        self.attachments.deleted(id);
         Ok(())
     }
 
     async fn grow(&self, id: &str, size: Size) -> Result<u64> {
         let disk = self.existing(DISKS, id).await?;
         let present = disk.number(SIZE);
-        // After a failed operation the size is the one that was asked for.
+        // After a failed resize, Azure shows the requested size and not the real one.
         if size.least <= Some(present) && !disk.in_state("Failed") {
             return Ok(present);
         }
@@ -269,14 +270,15 @@ impl Disks for ManagedDisks {
     }
 
     async fn modify(&self, id: &str, attributes: &Values) -> Result<()> {
-        let speed = Speed::read(&Parameters::strict(attributes, parameters::ATTRIBUTES)?)?;
+        let performance =
+            Performance::read(&Parameters::strict(attributes, parameters::ATTRIBUTES)?)?;
         let disk = self.existing(DISKS, id).await?;
-        speed.check(disk.text("sku/name"))?;
+        performance.check(disk.text("sku/name"))?;
         let mut patch = Value::Null;
         for (path, wanted) in [
-            ("sku/name", json!(speed.sku)),
-            ("properties/diskIOPSReadWrite", json!(speed.iops)),
-            ("properties/diskMBpsReadWrite", json!(speed.throughput)),
+            ("sku/name", json!(performance.sku)),
+            ("properties/diskIOPSReadWrite", json!(performance.iops)),
+            ("properties/diskMBpsReadWrite", json!(performance.throughput)),
         ] {
             if !wanted.is_null() && (*disk.at(path) != wanted || disk.in_state("Failed")) {
                 patch.set(path, wanted);

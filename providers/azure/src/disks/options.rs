@@ -6,8 +6,12 @@ use super::NAME;
 
 const SWITCH: &str = "`true` or `false`";
 
-const VM_TYPE: Setting =
-    Setting::new("vm-type", "vmss, standard or vmssflex", "", "Beats the cloud config's `vmType`");
+const VM_TYPE: Setting = Setting::new(
+    "vm-type",
+    "vmss, standard or vmssflex",
+    "",
+    "Overrides the cloud config's `vmType`",
+);
 const SUPPORT_ZONE: Setting =
     Setting::new("support-zone", SWITCH, "true", "Report the node's zone");
 const FROM_LABELS: Setting = Setting::new(
@@ -37,7 +41,7 @@ const USER_AGENT: Setting = Setting::new(
     "Added to the `User-Agent` of calls to Azure",
 );
 const USER_AGENT_SUFFIX: Setting =
-    Setting::new("user-agent-suffix", "printable ASCII", "", "Added after that");
+    Setting::new("user-agent-suffix", "printable ASCII", "", "Added after `--custom-user-agent`");
 
 pub(super) const ALL: [Setting; 8] = [
     VM_TYPE,
@@ -51,7 +55,7 @@ pub(super) const ALL: [Setting; 8] = [
 ];
 
 pub(super) struct Flags {
-    /// The driver's own topology key, which follows its name.
+    /// The driver's own topology key, which is derived from its name.
     pub zone_key: String,
     pub vm_type: Option<&'static str>,
     pub supports_zones: bool,

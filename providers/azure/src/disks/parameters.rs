@@ -1,4 +1,4 @@
-//! The keys of storage classes for managed disks.
+//! The StorageClass parameters for managed disks.
 
 use cloud_api::Setting;
 
@@ -30,7 +30,7 @@ pub(super) const CACHING: Setting = Setting::new(
     "cachingMode",
     "None, ReadOnly or ReadWrite",
     "ReadOnly",
-    "The host's cache. Disks that cannot have one get None: PremiumV2, Ultra, shared, and those of 4 TiB or more",
+    "The host caching mode. Disks that cannot have a host cache get None: PremiumV2, Ultra, shared, and those of 4 TiB or more",
 );
 pub(super) const FS_TYPE: Setting = Setting::new(
     "fsType",
@@ -38,10 +38,14 @@ pub(super) const FS_TYPE: Setting = Setting::new(
     "ext4",
     "Beats `csi.storage.k8s.io/fstype`",
 );
-pub(super) const SECTOR_SIZE: Setting =
-    Setting::new("LogicalSectorSize", "512 or 4096", "4096", "Of a PremiumV2 or Ultra disk");
+pub(super) const SECTOR_SIZE: Setting = Setting::new(
+    "LogicalSectorSize",
+    "512 or 4096",
+    "4096",
+    "The sector size of a PremiumV2 or Ultra disk",
+);
 pub(super) const ENCRYPTION_SET: Setting =
-    Setting::new("diskEncryptionSetID", "a resource ID", "", "The keys to encrypt with");
+    Setting::new("diskEncryptionSetID", "a resource ID", "", "The disk encryption set");
 pub(super) const ENCRYPTION_TYPE: Setting = Setting::new(
     "diskEncryptionType",
     "EncryptionAtRestWithCustomerKey or EncryptionAtRestWithPlatformAndCustomerKeys",
@@ -78,7 +82,7 @@ pub(super) const ATTACH_DELAY: Setting = Setting::new(
     "attachDiskInitialDelay",
     "a number of milliseconds",
     "1000",
-    "How long attachments to one machine are gathered",
+    "How long an attach waits, so that attaches to one VM are batched",
 );
 pub(super) const NAME: Setting = Setting::new(
     "diskName",

@@ -43,12 +43,12 @@ fn advanced(given: &Values) -> Result<Vec<(String, String)>> {
     if settings.is_empty() {
         return Err(Error::invalid(format!("{}: advanced needs a {PREFIX}*", PROFILE.name)));
     }
-    // A new scheduler resets the others.
+    // The scheduler goes first, since changing it resets the other settings.
     settings.sort_by_key(|(file, _)| file != SCHEDULER);
     Ok(settings)
 }
 
-/// Best effort: a setting that the kernel refuses does not keep a Pod from its data.
+/// Best effort: a setting that the kernel rejects does not fail the mount.
 pub(super) fn apply(root: &Path, device: &Path, context: &Values) {
     let folder = root.join("sys/block").join(device.file_name().unwrap_or_default());
     let wanted = settings(context).inspect_err(|error| tracing::warn!("{error}"));

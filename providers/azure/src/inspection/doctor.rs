@@ -9,7 +9,7 @@ use crate::arm::Json;
 use crate::resource::Id;
 use crate::resource::id::name_of;
 
-/// Every rule counts against each interface in the pool, which is a lower limit than the load
+/// Every rule counts against each NIC in the pool, which is a lower limit than the load
 /// balancer's own.
 const RULE_QUOTA: usize = 300;
 const FRONTEND_QUOTA: usize = 600;
@@ -63,8 +63,7 @@ impl Checks<'_> {
                 Warning,
                 kind,
                 message,
-                "attach it, unless the Nodes are in another subnet or have it on their interfaces"
-                    .into(),
+                "attach it, unless the Nodes are in another subnet or have it on their NICs".into(),
             );
         }
     }

@@ -13,7 +13,7 @@ use crate::resource::Resource;
 use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::network::PublicIp;
 
-/// The cluster's load balancers, and the public IPs that they have or that lie in its group.
+/// The cluster's load balancers, and the public IPs that they use or that are in its resource group.
 struct Inventory {
     balancers: Vec<Resource<LoadBalancer>>,
     public_ips: Vec<Resource<PublicIp>>,
@@ -26,8 +26,8 @@ impl Inventory {
         for placement in Placement::all(config) {
             balancers.extend(arm.read::<LoadBalancer>(&placement.id).await?);
         }
-        let home = config.network_collection(&config.group, COLLECTION);
-        let listed = arm.list_as(&home, Resource::parse).await?.into_iter();
+        let collection = config.network_collection(&config.group, COLLECTION);
+        let listed = arm.list_as(&collection, Resource::parse).await?.into_iter();
         let mut public_ips: Vec<Resource<PublicIp>> = listed.collect::<Result<_>>()?;
         let attached =
             balancers.iter().flat_map(|it| it.frontends.iter()).map(|it| &it.public_ip.id);

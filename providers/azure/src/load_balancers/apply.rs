@@ -16,7 +16,7 @@ impl Balancers {
         match &write.body {
             None => arm.delete(&write.path, &write.condition).await?,
             Some(body) => match arm.put(&write.path, &write.condition, &body.to_json()).await {
-                // An instance that is on its way out of its scale set needs no pool.
+                // An instance that is being deleted from its VMSS needs no backend pool.
                 Err(error) if is_missing(&error) && scale_set_of(&write.id).is_some() => {}
                 outcome => outcome?,
             },

@@ -43,7 +43,7 @@ pub(crate) enum Call {
     List(Id, Parse),
     /// The region's availability zones.
     Zones,
-    /// Where the pool membership of each Node is written.
+    /// Finds the resource on which each Node's backend pool membership is written.
     Locate(Vec<Arc<Node>>),
     Write(Write),
 }
@@ -52,7 +52,7 @@ pub(crate) enum Reply {
     Resource(Option<Doc>),
     Listing(BTreeMap<Id, Observed<Doc>>),
     Zones(Vec<String>),
-    /// `None` for a Node without a machine.
+    /// `None` for a Node without a VM.
     Located(Vec<Result<Option<Location>>>),
     Written,
     Simulated,
@@ -61,15 +61,15 @@ pub(crate) enum Reply {
 #[derive(Clone)]
 pub(crate) struct Location {
     pub vm: Id,
-    /// The VM's primary NIC, or the scale set instance itself.
-    pub holder: Id,
-    /// The name of its scale set or availability set. Empty for a lone VM.
+    /// The VM's primary NIC, or the VMSS instance itself.
+    pub member_resource: Id,
+    /// The name of its VMSS or availability set. Empty for a standalone VM.
     pub vm_set: Name,
 }
 
 /// A PUT or a DELETE.
 pub(crate) struct Write {
-    /// The resource that changes, and what it is afterwards.
+    /// The resource that changes, and its state afterwards.
     pub id: Id,
     pub new: Option<Doc>,
     /// Where the request goes, which may be a sub-resource. Without a body it is a DELETE.
@@ -78,16 +78,16 @@ pub(crate) struct Write {
     pub condition: Condition,
     /// Other resources whose etags change with it.
     pub touches: Vec<Id>,
-    /// It has the changes of several Services.
+    /// Whether it batches the changes of several Services.
     pub merged: bool,
-    /// Its failure is no Service's error.
+    /// Best effort: an error here fails no Service.
     pub background: bool,
 }
 
 impl Write {
-    /// Replaces the resource, provided that it is still as `old`.
+    /// Replaces the resource, on the condition that it still has the ETag of `old`.
     pub(super) fn put<P: Model>(id: &Id, old: Option<&Resource<P>>, mut new: Resource<P>) -> Self {
-        // The write ends in this state or in an error. Azure ignores the field in a request.
+        // Record the state that a successful write leaves. Azure ignores this field in a request.
         new.properties.provisioning_state = old.map(|_| "Succeeded".into());
         let new: Doc = Arc::new(new);
         let condition = old.map_or(Condition::Absent, |old| Condition::etag(old.etag.as_deref()));

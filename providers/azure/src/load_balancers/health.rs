@@ -21,11 +21,10 @@ use crate::arm::Json;
 use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::{Id, Name};
 
-/// The least time between two reads of the load balancers, so that Services share them.
+/// The minimum time between two reads of the load balancers, so that Services share them.
 const SPACING: Duration = Duration::from_millis(250);
 
-/// One rule for each probe and pool, since all their rules have the same status. By the prefix of
-/// the Service.
+/// By Service prefix, one rule for each probe and pool: all their rules have the same health.
 type ProbedRules = BTreeMap<Name, BTreeMap<(Id, Id), (Id, HealthCheck)>>;
 
 pub(crate) struct RuleHealth {
@@ -92,7 +91,7 @@ fn target(backend: &Value, nodes: &BTreeMap<IpAddr, &Arc<Node>>) -> Option<Targe
     let reason = backend.filled("reason");
     let state = match reason {
         _ if backend.is("state", "Up") => TargetState::Healthy,
-        // A VM that is turned off has no values.
+        // A stopped VM reports no reason.
         None | Some("Down_Admin") => TargetState::Unused,
         Some("NA" | "Down_Probe_ApproachingHealthyThreshold") => TargetState::Starting,
         Some("Down_Probe_HttpStatusCodeError") => TargetState::BadStatus,

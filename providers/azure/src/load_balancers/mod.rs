@@ -1,16 +1,16 @@
 //! Services on the cluster's shared load balancers, as a [`Reconciler`].
 //!
-//! [`plan`] is pure: from the Services and the [`State`] it gives the calls that are safe now.
-//! [`observe`] and [`apply`] make them, and decide nothing.
+//! [`plan`] is pure: from the Services and the [`State`] it returns the calls that are safe now.
+//! [`observe`] and [`apply`] make those calls, and decide nothing.
 
 pub(crate) mod annotations;
 mod apply;
+mod assignment_cache;
 mod call;
 mod health;
 mod observe;
 pub(crate) mod placement;
 pub(crate) mod plan;
-mod roster;
 mod spec;
 mod state;
 
@@ -22,30 +22,30 @@ use cloud_kit::{Next, Overlay, Pass, Reconciler, Recovery, Task};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use self::assignment_cache::AssignmentCache;
 use self::call::{Call, Doc, Reply};
 pub(crate) use self::health::RuleHealth;
 use self::observe::Caches;
-use self::roster::Roster;
 use self::spec::{Spec, has_local_pools};
 use self::state::State;
 use crate::Cloud;
-use crate::arm::{blocker, is_about_content, is_stale};
+use crate::arm::{blocker, is_content_error, is_stale};
 use crate::resource::{Id, Name};
 
 pub(crate) struct Balancers {
     cloud: Arc<Cloud>,
     read_lag: Duration,
-    /// Own writes of the resources that are listed. A read by ID does not lag.
+    /// Our writes to resources that are listed, since lists may be stale. A GET by ID never is.
     overlay: Overlay<Id, Doc>,
     caches: Caches,
-    roster: Mutex<Roster>,
+    assignment_cache: Mutex<AssignmentCache>,
 }
 
 /// A Service, parsed.
 pub(crate) struct Wanted {
-    /// What the names of its resources start with.
+    /// The prefix of its resources' names.
     prefix: Name,
-    /// The names that its own pools have, if it has any.
+    /// The names that its own backend pools would have.
     local_pools: [Name; 2],
     spec: Result<Spec>,
     warnings: Vec<Warning>,
@@ -58,7 +58,7 @@ impl Balancers {
             read_lag,
             overlay: Overlay::new(read_lag),
             caches: Caches::default(),
-            roster: Mutex::default(),
+            assignment_cache: Mutex::default(),
         }
     }
 }
@@ -77,9 +77,9 @@ impl Reconciler for Balancers {
     }
 
     fn next(&self, pass: &Pass<Wanted>, state: &State) -> Next<Call> {
-        let (next, seating) = plan::next(&self.cloud.config, pass, state);
-        if let Some(seating) = seating {
-            self.roster.lock().note(seating, pass.mode, pass.cluster);
+        let (next, assignments) = plan::next(&self.cloud.config, pass, state);
+        if let Some(assignments) = assignments {
+            self.assignment_cache.lock().note(assignments, pass.mode, pass.cluster);
         }
         next
     }
@@ -111,18 +111,18 @@ impl Reconciler for Balancers {
     }
 
     fn recovery(&self, call: &Call, error: &Error) -> Recovery {
-        // The state keeps the errors of reads and of background writes, and the plan weighs them.
+        // The state records the errors of reads and background writes, and the plan handles them.
         let Call::Write(write) = call else { return Recovery::Replan };
         if write.background || is_stale(error) || (write.merged && blocker(error).is_some()) {
             Recovery::Replan
-        } else if write.merged && is_about_content(error) {
+        } else if write.merged && is_content_error(error) {
             Recovery::Bisect
         } else {
             Recovery::Fail
         }
     }
 
-    /// The plan reports on each Service whose resources have been read.
+    /// Only reached if the Service's resources were not read: otherwise the plan has the report.
     fn report(&self, task: &Task<Wanted>, _: &Pass<Wanted>, _: &State) -> Report {
         Report::new(Err(Error::transient(format!(
             "the resources of {} were not read",
@@ -142,9 +142,9 @@ impl Reconciler for Balancers {
 
     fn node_filter(&self, service: &Service) -> NodeFilter<'_> {
         let config = &self.cloud.config;
-        // The pools of a `Local` Service take the Nodes of any load balancer.
+        // The pools of a `Local` Service accept Nodes that belong to any load balancer.
         let takes_any = has_local_pools(service, config);
-        let belongs = self.roster.lock().filter(&service.uid);
+        let belongs = self.assignment_cache.lock().filter(&service.uid);
         Box::new(move |node| plan::is_eligible(config, node) && (takes_any || belongs(&node.name)))
     }
 

@@ -1,4 +1,4 @@
-//! Turns a planned read into calls. Listings get this process's own writes put over them.
+//! Makes the planned reads. List results are corrected with this process's recent writes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -30,7 +30,7 @@ pub(super) struct Caches {
     locations: Mutex<BTreeMap<String, Located>>,
 }
 
-/// When a Node's machine was found, and the Node as it was then.
+/// When a Node's VM was looked up, the Node as it was then, and the result.
 type Located = (Instant, Arc<Node>, Location);
 
 /// Whether resources of this type are found by listing.
@@ -38,28 +38,33 @@ pub(super) fn is_listed(id: &Id) -> bool {
     LISTED.iter().any(|kind| kind.eq_ignore_ascii_case(kind_of(id)))
 }
 
-/// Whether two versions of a Node stand for one machine.
+/// Whether two versions of a Node are the same VM.
 pub(super) fn is_same_machine(a: &Node, b: &Node) -> bool {
     a.provider_id == b.provider_id && a.internal_ips().eq(b.internal_ips())
 }
 
-/// An instance of a uniform scale set holds its own pools.
+/// An instance of a uniform VMSS has its backend pools in its own NIC configuration.
 fn of_instance(vm: Id) -> Location {
-    Location { holder: vm.clone(), vm_set: segment(&vm, "virtualMachineScaleSets").into(), vm }
+    Location {
+        member_resource: vm.clone(),
+        vm_set: segment(&vm, "virtualMachineScaleSets").into(),
+        vm,
+    }
 }
 
 impl Balancers {
     pub(super) async fn get(&self, id: &Id, parse: Parse) -> Result<Option<Doc>> {
         let resource = self.cloud.arm.get(id).await?.map(parse).transpose()?;
-        // This settles a write of unknown outcome, and adds what Azure chose, such as an address.
+        // The GET resolves a write of unknown outcome, and adds what Azure assigned, such as an
+        // address.
         if !matches!(self.overlay.view(id, None, Instant::now()), Observed::Absent) {
             self.overlay.record(id.clone(), resource.clone());
         }
         Ok(resource)
     }
 
-    /// Own writes of the same type show even if they lie elsewhere, since a Service's annotation
-    /// may no longer name the resource group that it had.
+    /// Includes our recent writes of this type in other resource groups, since a Service's
+    /// annotation may no longer name the group that it used before.
     pub(super) async fn list(
         &self,
         collection: &Id,
@@ -122,7 +127,7 @@ impl Balancers {
                     Ok(Some(of_instance(id.id())))
                 }
                 Ok(Lookup::Found(Machine { id, details: (nic, vm_set) })) => {
-                    Ok(nic.map(|holder| Location { vm: id.id(), holder, vm_set }))
+                    Ok(nic.map(|member_resource| Location { vm: id.id(), member_resource, vm_set }))
                 }
                 // A Node that can never be a member, such as one in another region, is no failure.
                 Err(error) if error.kind() != ErrorKind::Invalid => Err(error),

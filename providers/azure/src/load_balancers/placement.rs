@@ -9,23 +9,24 @@ use crate::resource::{Id, Name};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Placement {
     pub id: Id,
-    /// Its index in [`Config::balancers`], which it shares with its twin. 0 if that is empty.
+    /// Its index in [`Config::balancers`], which a public and an internal load balancer share. 0 if
+    /// that list is empty.
     pub entry: usize,
     pub internal: bool,
-    /// Somebody else keeps its pools, and it is never deleted.
+    /// Someone else manages its backend pools, and it is never deleted.
     pub preconfigured: bool,
 }
 
-/// The backend pools that a Service's rules lead to on one load balancer: one for each IP family.
+/// The backend pools of a Service's rules on one load balancer: one for each IP family.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PoolSet {
     pub placement: Placement,
-    /// The `Local` Service that has them to itself. `None` for the pools that Services share.
+    /// The `Local` Service that owns them. `None` for the pools that Services share.
     pub local: Option<Uid>,
 }
 
 impl Placement {
-    /// Each public load balancer, followed by its internal twin.
+    /// Each public load balancer, followed by its internal counterpart.
     pub(crate) fn all(config: &Config) -> Vec<Self> {
         let mut ids: Vec<_> =
             config.balancers.iter().map(|it| config.balancer_collection.join(&it.name)).collect();

@@ -1,7 +1,7 @@
-//! What has been observed of Azure, and how far each observation can be trusted.
+//! The observed state of Azure, and how fresh each observation is.
 //!
-//! A read by ID is current. A listing may be minutes old, so it only says where to look: nothing
-//! is written on its word.
+//! A GET by ID is current. A list may be minutes old, so it is only used to find resources: no
+//! write is based on a list result alone.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,19 +15,19 @@ use super::call::{Call, Doc, Location, Reply, Write, downcast};
 use crate::arm::{blocker, is_stale};
 use crate::resource::{Id, Model, Provisioning, Resource};
 
-/// Somebody else's operation is waited for this long. Then it counts as stuck, and Azure decides
-/// whether a write supersedes it.
+/// How long to wait for another client's operation. It then counts as stuck, and Azure decides
+/// whether our write supersedes it.
 const LONGEST_OPERATION: Duration = Duration::from_secs(120);
-/// A listing does not replace a read that is younger, even if listings never lag.
-const LEAST_LAG: Duration = Duration::from_secs(10);
+/// A list result never replaces a GET that is more recent than this, even with no read lag.
+const MIN_READ_LAG: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
     Listing,
     Read,
-    /// A write of ours is under way.
+    /// A write of ours is in flight.
     Sending,
-    /// It has been written since it was read, so its etag is spent.
+    /// It has been written since it was read, so its ETag is stale.
     Written,
 }
 
@@ -36,11 +36,12 @@ struct Entry {
     source: Source,
     /// When the last read began.
     read_at: Instant,
-    /// The same, or when a later write ended.
+    /// When the last read began, or when a later write ended.
     known_at: Instant,
-    /// Since when reads have shown an operation that is not ours.
+    /// Since when reads have shown another client's operation.
     busy_since: Option<Instant>,
-    /// Why the last read failed. What was known before stays, so that nothing seems to be gone.
+    /// Why the last read failed. The earlier value is kept, so that the resource does not look
+    /// deleted.
     error: Option<Error>,
 }
 
@@ -56,7 +57,7 @@ pub(crate) struct State {
     pub(super) locations: BTreeMap<String, (Arc<Node>, Timed<Option<Location>>)>,
     /// The last background write of each resource, if it failed.
     failures: BTreeMap<Id, (Instant, Error)>,
-    /// By load balancer, the resource whose state stopped its last write, and when.
+    /// By load balancer: the referenced resource that blocked its last write, and when.
     pub(super) blockers: BTreeMap<Id, (Id, Instant)>,
     /// When a call last failed.
     pub(super) failed_at: Option<Instant>,
@@ -79,7 +80,7 @@ impl State {
         }
     }
 
-    /// The resource if the write that is under way succeeds.
+    /// The resource as it is if the write in flight succeeds.
     pub(super) fn newest<P: Model>(&self, id: &Id) -> Option<&Resource<P>> {
         self.versions(id).into_iter().next().flatten()
     }
@@ -105,24 +106,24 @@ impl State {
         })
     }
 
-    /// Whether it is exactly as a read at or after `since` showed it, etag and all.
+    /// Whether it was read by ID at or after `since`, and we have not written it since.
     pub(super) fn is_confirmed(&self, id: &Id, since: Instant) -> bool {
         self.entries.get(id).is_some_and(|it| it.source == Source::Read && it.read_at >= since)
     }
 
     /// Whether we have written it since it was last read, or are doing so.
-    pub(super) fn is_spent(&self, id: &Id) -> bool {
+    pub(super) fn has_stale_etag(&self, id: &Id) -> bool {
         self.entries
             .get(id)
             .is_some_and(|it| matches!(it.source, Source::Sending | Source::Written))
     }
 
-    /// Whether a write of ours is under way, or has an unknown outcome.
+    /// Whether a write of ours is in flight, or has an unknown outcome.
     pub(super) fn is_writing(&self, id: &Id) -> bool {
         self.entries.get(id).is_some_and(|it| matches!(it.observed, Observed::Writing { .. }))
     }
 
-    /// Whether somebody else's operation runs on it. What it was before that is not known.
+    /// Whether another client's operation is running on it. Its state before that is unknown.
     pub(super) fn is_busy(&self, id: &Id) -> bool {
         self.busy_for(id).is_some_and(|time| time < LONGEST_OPERATION)
     }
@@ -151,13 +152,13 @@ impl State {
         self.entries.get(id).is_some_and(|entry| entry.error.is_some())
     }
 
-    /// Fails if a read of it at or after `since` did.
+    /// Returns the error of a read that began at or after `since`, if it failed.
     pub(super) fn check_read(&self, id: &Id, since: Instant) -> Result<()> {
         let entry = self.entries.get(id).filter(|entry| entry.read_at >= since);
         entry.and_then(|entry| entry.error.clone()).map_or(Ok(()), Err)
     }
 
-    /// Fails if a background write of it that ended at or after `since` did.
+    /// Returns the error of a background write that ended at or after `since`, if it failed.
     pub(super) fn check_write(&self, id: &Id, since: Instant) -> Result<()> {
         let failure = self.failures.get(id).filter(|(at, _)| *at >= since);
         failure.map_or(Ok(()), |(_, error)| Err(error.clone()))
@@ -198,7 +199,7 @@ impl State {
             (Call::List(collection, _), result) => {
                 let outcome = result.map(|reply| {
                     if let Reply::Listing(listed) = reply {
-                        self.fold_listing(collection, listed, began, lag.max(LEAST_LAG));
+                        self.fold_listing(collection, listed, began, lag.max(MIN_READ_LAG));
                     }
                 });
                 self.listings.insert(collection.clone(), (began, outcome));
@@ -244,7 +245,7 @@ impl State {
         }
     }
 
-    fn spend(&mut self, ids: &[Id]) {
+    fn invalidate_etags(&mut self, ids: &[Id]) {
         for id in ids {
             if let Some(entry) = self.entries.get_mut(id).filter(|it| it.source == Source::Read) {
                 entry.source = Source::Written;
@@ -264,7 +265,7 @@ impl State {
             Ok(_) => {
                 entry.observed = write.new.clone().into();
                 self.blockers.remove(&write.id);
-                self.spend(&write.touches);
+                self.invalidate_etags(&write.touches);
             }
             // The entry keeps both versions until it is read again.
             Err(error) if is_stale(&error) => {}

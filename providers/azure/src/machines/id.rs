@@ -1,4 +1,4 @@
-//! The resource ID of a Node's machine.
+//! The resource ID of a Node's VM.
 
 use crate::resource::Id;
 use crate::resource::id::{is_name, resource_id, scale_set_of};
@@ -6,7 +6,7 @@ use crate::resource::id::{is_name, resource_id, scale_set_of};
 pub(crate) const VMS: &str = "Microsoft.Compute/virtualMachines";
 pub(crate) const SCALE_SETS: &str = "Microsoft.Compute/virtualMachineScaleSets";
 
-/// A virtual machine, alone or in a flexible scale set, or an instance of a uniform scale set.
+/// A VM, standalone or in a flexible VMSS, or an instance of a uniform VMSS.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct MachineId(String);
 

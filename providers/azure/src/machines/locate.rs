@@ -1,4 +1,4 @@
-//! Which machine a Node stands for.
+//! Finds the VM of a Node.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ pub(crate) fn is_unmanaged(node: &Node) -> bool {
     is_opted_out(node) || node.provider_id.as_ref().is_some_and(foreign)
 }
 
-/// The ID that each Node's machine has if it exists; `None` for an unmanaged Node.
+/// The resource ID of each Node's VM, which may not exist; `None` for an unmanaged Node.
 pub(crate) async fn locate(cloud: &Cloud, nodes: &[Arc<Node>]) -> Vec<Result<Option<MachineId>>> {
     let mut listings = Listings { cloud, read: BTreeMap::new() };
     let mut ids = Vec::with_capacity(nodes.len());
@@ -72,11 +72,17 @@ impl Listings<'_> {
     async fn by_name(&mut self, node: &Node) -> Result<MachineId> {
         let config = &self.cloud.config;
         let group = node.labels.get(GROUP_LABEL).unwrap_or(&config.group);
-        let unfit = || Error::invalid(format!("{group:?} and {:?} name no machine", node.name));
+        let unfit = || {
+            Error::invalid(format!(
+                "the resource group {group:?} and the Node name {:?} do not form a valid VM ID",
+                node.name
+            ))
+        };
         if !is_name(group) || !is_name(&node.name) {
             return Err(unfit());
         }
-        // Machines come first: a name such as `pool-master` also reads as an instance of `pool-`.
+        // Try VMs first: a name such as `pool-master` also parses as an instance of the VMSS
+        // `pool-`.
         let machines = self.of(group, VMS).await?;
         let by = |path| machines.iter().find(|machine| machine.is(path, &node.name));
         let machine = by("name").or_else(|| by("properties/osProfile/computerName"));
@@ -84,7 +90,8 @@ impl Listings<'_> {
         if id.is_none() && config.uniform_sets {
             id = self.of(group, SCALE_SETS).await?.iter().find_map(|set| instance_of(set, node));
         }
-        // A listing may not show a new set yet, and most are named as their instances begin.
+        // A list may not show a new VMSS yet. Most have their instances' name prefix as name, so
+        // try that.
         let prefix = node.name.get(..node.name.len().saturating_sub(6)).unwrap_or_default();
         if id.is_none()
             && config.uniform_sets

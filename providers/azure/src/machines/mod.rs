@@ -1,4 +1,4 @@
-//! The VMs behind Nodes, read many at a time.
+//! The VMs behind Nodes, read in batches.
 
 mod id;
 mod locate;
@@ -16,7 +16,7 @@ use crate::config::region;
 use crate::resource::Resource;
 use crate::resource::vm::Vm;
 
-/// A machine, with some of what Azure says of it.
+/// A VM's ID, with the details that the caller selected.
 pub(crate) struct Machine<T> {
     pub id: MachineId,
     pub details: T,
@@ -32,7 +32,7 @@ pub(crate) fn found<T>(
     })
 }
 
-/// Goes on with the machine of an answer, if it has one.
+/// Applies `next` to the VM of a lookup result, if one was found.
 pub(crate) fn and_then<M, T>(
     answer: &Result<Lookup<M>>,
     next: impl FnOnce(&M) -> Result<T>,
@@ -45,8 +45,8 @@ pub(crate) fn and_then<M, T>(
 }
 
 impl Cloud {
-    /// The machine of each Node, with what `keep` makes of it. That may come from a listing, and
-    /// so be out of date, but `Gone` never is.
+    /// The VM of each Node, reduced with `keep`. Details may come from a stale list, but `Gone` is
+    /// always confirmed.
     pub(crate) async fn machines<T: Clone>(
         &self,
         nodes: &[Arc<Node>],

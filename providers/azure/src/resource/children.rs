@@ -1,4 +1,5 @@
-//! A list of sub-resources, found by name and written back in its order. A copy is cheap.
+//! A list of sub-resources, indexed by name and written back in its original order. Clones are
+//! cheap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,7 +24,7 @@ impl<P> Children<P> {
         self.by_name.values().map(|(_, child)| &**child)
     }
 
-    /// Those that are named `prefix`, alone or before a dash.
+    /// Those whose name is `prefix`, or starts with `prefix-`.
     pub(crate) fn owned_by<'a>(
         &'a self,
         prefix: &'a Name,

@@ -1,6 +1,6 @@
 //! Resource IDs, which are also request paths.
 
-/// Whether `text` can be one segment of an ID. It then cannot leave its place in a path.
+/// Whether `text` is valid as one segment of an ID, so that it cannot alter a request path.
 pub(crate) fn is_name(text: &str) -> bool {
     let allowed = |c: char| c.is_alphanumeric() || "-_.()".contains(c);
     !text.is_empty() && text.len() <= 260 && !text.ends_with('.') && text.chars().all(allowed)
@@ -35,7 +35,8 @@ pub(crate) fn ancestor(id: &str, levels: usize) -> &str {
 /// The ID of the uniform scale set that the resource is, or lies in.
 pub(crate) fn scale_set_of(id: &str) -> Option<String> {
     let name = Some(segment(id, "virtualMachineScaleSets")).filter(|name| !name.is_empty())?;
-    let (subscription, group) = (segment(id, "subscriptions"), segment(id, "resourceGroups"));
+    let subscription = segment(id, "subscriptions");
+    let group = segment(id, "resourceGroups");
     Some(resource_id(subscription, group, "Microsoft.Compute/virtualMachineScaleSets", name))
 }
 

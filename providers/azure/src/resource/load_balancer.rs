@@ -2,14 +2,16 @@
 
 use std::net::IpAddr;
 
-pub(crate) use azure_mgmt_network::models::TransportProtocol;
-pub(crate) use azure_mgmt_network::models::load_balancing_rule_properties_format::LoadDistribution;
-
 use super::network::IpConfiguration;
 use super::{Children, Id, Name, Reference, Resource, id};
 
 /// A frontend has the fields of a NIC's IP configuration.
 pub(crate) type Frontend = IpConfiguration;
+
+open_enum! {
+    TransportProtocol { Tcp, Udp, All }
+    LoadDistribution { Default, #[serde(rename = "SourceIP")] SourceIp }
+}
 
 model! {
     LoadBalancer {
@@ -34,7 +36,7 @@ model! {
         virtual_network: Option<Reference>,
     }
 
-    /// One without an address stands for a NIC, and is read-only.
+    /// An entry without an address represents a NIC, and is read-only.
     BackendAddress {
         ip_address: String,
         /// `Up` and `Down` overrule the probe.
@@ -122,8 +124,8 @@ impl BackendPool {
         down.filter_map(|entry| entry.ip_address.parse().ok())
     }
 
-    /// The IDs of the NICs and scale set instances that name the pool.
-    pub(crate) fn holders(&self) -> impl Iterator<Item = Id> {
+    /// The IDs of the NICs and VMSS instances that reference the pool.
+    pub(crate) fn member_resources(&self) -> impl Iterator<Item = Id> {
         self.ip_configurations.iter().map(|link| {
             let levels = if id::scale_set_of(&link.id).is_some() { 2 } else { 1 };
             id::ancestor(&link.id, levels).into()

@@ -1,7 +1,5 @@
-//! Azure's resources as typed values. Each keeps the fields that it does not name, since a PUT
-//! replaces the whole resource.
-//!
-//! The SDK's structs drop unknown fields, so only its open enums are used here.
+//! Azure's resources as typed values. Each preserves unknown fields, since a PUT replaces the whole
+//! resource. The `azure_mgmt_*` crates drop such fields, and so are not used.
 
 /// Declares a part of a resource. A field that is absent or null reads as its default, and is
 /// then left out of a write. Use an `Option` where `false`, `0` or `[]` has to be sent.
@@ -23,7 +21,20 @@ macro_rules! model {
     )+};
 }
 
+/// Declares one of Azure's enums. An unknown value is preserved, and written back as it was.
+macro_rules! open_enum {
+    ($($name:ident { $($(#[$more:meta])* $variant:ident),* $(,)? })+) => {$(
+        #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+        pub(crate) enum $name {
+            $($(#[$more])* $variant,)*
+            #[serde(untagged)]
+            Unknown(String),
+        }
+    )+};
+}
+
 mod children;
+pub(crate) mod disk;
 pub(crate) mod id;
 pub(crate) mod load_balancer;
 mod name;
@@ -155,7 +166,7 @@ impl<P: Model> Resource<P> {
         self.sku.as_ref().is_some_and(|sku| sku.name.is("Basic"))
     }
 
-    /// Notes what a write with these tags changes about the resource as a whole.
+    /// Adds to `change` the differences in provisioning state and tags.
     pub(crate) fn describe(&self, change: Change, tags: &Tags) -> Change {
         let state = if self.has_failed() { "Failed" } else { "Succeeded" };
         tags::describe(change.field("provisioningState", state, "Succeeded"), &self.tags, tags)
@@ -181,7 +192,7 @@ impl<P> DerefMut for Resource<P> {
     }
 }
 
-/// A value of one of the SDK's enums, as Azure spells it.
+/// A value of an enum, as Azure spells it.
 pub(crate) fn spelling(value: &impl Serialize) -> String {
     match serde_json::to_value(value) {
         Ok(Value::String(text)) => text,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::id;
 
-/// Text that keeps its case, and is equal to itself in any other.
+/// Text that preserves its case, and compares case-insensitively.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub(crate) struct Name {

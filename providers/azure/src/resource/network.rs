@@ -2,10 +2,15 @@
 
 use std::net::IpAddr;
 
-pub(crate) use azure_mgmt_network::models::{IpAllocationMethod, IpVersion, RouteNextHopType};
 use cloud_api::{IpFamily, IpNet};
 
 use super::{Children, Name, Reference, Resource};
+
+open_enum! {
+    IpAllocationMethod { Static, Dynamic }
+    IpVersion { IPv4, IPv6 }
+    RouteNextHopType { VirtualAppliance }
+}
 
 model! {
     PublicIp {

@@ -17,7 +17,7 @@ pub(crate) struct TagPolicy {
 }
 
 impl TagPolicy {
-    /// The tags, brought in line. As in Go, a value that differs only in case stays.
+    /// Applies the policy to the tags. As in Go, a value that differs only in case stays.
     pub(crate) fn apply(&self, old: &Tags) -> Tags {
         let mut tags = old.clone();
         tags.retain(|key, _| self.keeps(key));
@@ -45,9 +45,10 @@ impl TagPolicy {
     }
 }
 
-/// Reads `a=b,c=d`. The entries of another form are given back.
+/// Parses `a=b,c=d`. Also returns the malformed entries.
 pub(crate) fn parse(text: &str) -> (Tags, Vec<&str>) {
-    let (mut tags, mut malformed) = (Tags::new(), Vec::new());
+    let mut tags = Tags::new();
+    let mut malformed = Vec::new();
     for entry in text.split(',').filter(|entry| !entry.trim().is_empty()) {
         match entry.split_once('=') {
             Some((key, value)) if !key.trim().is_empty() && !value.contains('=') => {

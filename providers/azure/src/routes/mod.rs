@@ -1,4 +1,4 @@
-//! Routes to the Nodes' pod ranges, all in one write of the route table.
+//! Routes to the Nodes' pod CIDRs, batched into one write of the route table.
 
 mod plan;
 
@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 pub(crate) use self::plan::stale;
 use self::plan::{Table, Wanted};
 use crate::Cloud;
-use crate::arm::{Condition, MAX_REPLANS, is_about_content, is_stale};
+use crate::arm::{Condition, MAX_REPLANS, is_content_error, is_stale};
 use crate::machines::{self, Machine, is_opted_out};
 use crate::resource::network::Nic;
 use crate::resource::{Id, Resource};
@@ -26,7 +26,7 @@ use crate::resource::{Id, Resource};
 #[async_trait]
 impl Routes for Cloud {
     async fn sync(&self, request: &RouteRequest) -> Result<RouteReport> {
-        let unnamed = || Error::unready("the cloud config names no routeTableName");
+        let unnamed = || Error::unready("set routeTableName in the cloud config");
         let id = self.config.route_table_id.as_ref().ok_or_else(unnamed)?;
         let mut report = RouteReport::default();
         let wanted = self.wanted_routes(request, &mut report).await;
@@ -35,7 +35,7 @@ impl Routes for Cloud {
             Mutex::new(Progress { table, outdated: false, changes: Vec::new(), full: None });
         let write = TableWrite { cloud: self, id, request, progress };
 
-        // `None` stands for the rest of the work: tags, and the routes that nobody wants.
+        // `None` stands for the rest of the work: tags, and deleting stale routes.
         let parts: Vec<_> = [None].into_iter().chain(wanted.iter().map(Some)).collect();
         let writer = Writer::default();
         let submissions: Vec<_> =
@@ -73,7 +73,7 @@ struct Progress {
     /// Whether a write was sent since the table was read.
     outdated: bool,
     changes: Vec<Change>,
-    /// The refusal of a single route for lack of room, which all later ones would get too.
+    /// The quota error of a single route. All later routes would get it too.
     full: Option<Error>,
 }
 
@@ -97,7 +97,7 @@ impl<'a> MergedWrite<Option<&'a Wanted>, ()> for TableWrite<'_> {
     }
 
     fn is_refusal(&self, error: &Error) -> bool {
-        is_about_content(error)
+        is_content_error(error)
     }
 }
 

@@ -35,12 +35,12 @@ fn carries(route: &Route, wanted: &Wanted) -> bool {
         && spelling(&route.next_hop_type).eq_ignore_ascii_case("VirtualAppliance")
 }
 
-/// Whether the table carries the range to its Node.
+/// Whether the table routes the pod CIDR to its Node.
 pub(super) fn is_routed(table: Option<&Table>, wanted: &Wanted) -> bool {
     table.is_some_and(|table| table.routes.iter().any(|route| carries(route, wanted)))
 }
 
-/// The routes in the cluster's ranges that no Node has a use for.
+/// The routes inside the cluster CIDRs that no Node needs.
 fn unclaimed<'a>(table: &'a Table, request: &RouteRequest) -> Vec<&'a Resource<Route>> {
     let claimed: BTreeSet<_> = request.nodes.iter().flat_map(|node| &node.pod_cidrs).collect();
     let is_unclaimed = |range: IpNet| request.may_delete(&range) && !claimed.contains(&range);
@@ -51,7 +51,7 @@ fn unclaimed<'a>(table: &'a Table, request: &RouteRequest) -> Vec<&'a Resource<R
         .collect()
 }
 
-/// Those of them that are named as ours are.
+/// The unclaimed routes whose names follow our scheme.
 pub(crate) fn stale<'a>(table: &'a Table, request: &RouteRequest) -> Vec<&'a Resource<Route>> {
     unclaimed(table, request).into_iter().filter(|route| route.name.contains(SEPARATOR)).collect()
 }
@@ -86,7 +86,7 @@ pub(super) fn table(
                     .field("nextHopIpAddress", &old.next_hop_ip_address, wanted.hop)
             }
             other => {
-                // A table holds one route for a range, so one of another name has to make room.
+                // A table allows one route for each prefix, so one with another name is removed.
                 if let Some(other) = other {
                     new.routes.remove(&other.name);
                     changes.push(Change::new(Action::Delete, "route", other.name.clone()));
@@ -102,7 +102,7 @@ pub(super) fn table(
     if observed.is_none() && changes.is_empty() {
         return None;
     }
-    // A table in another resource group is somebody else's to tag.
+    // A table in another resource group is someone else's, so leave its tags alone.
     if segment(id, "resourceGroups").eq_ignore_ascii_case(&config.group) {
         new.tags = config.tags.apply_to_shared(&old.tags);
     }

@@ -8,7 +8,7 @@ use super::share_id::SnapshotTime;
 /// The key in a snapshot's metadata that holds its CSI name, as in Go.
 pub(super) const SNAPSHOT_NAME: &str = "initiator";
 
-/// A share or a snapshot, as it is.
+/// The observed state of a share or a snapshot.
 pub(super) struct ShareState {
     pub gib: u64,
     pub nfs: bool,
@@ -56,7 +56,7 @@ pub(super) struct ListedSnapshot {
 
 #[async_trait]
 pub(super) trait ShareApi: Send + Sync {
-    /// The share or its snapshot; `None` if Azure says that there is none. This never lags.
+    /// The share or its snapshot; `None` if Azure says that there is none. This is never stale.
     async fn get(&self, share: &str, at: Option<SnapshotTime>) -> Result<Option<ShareState>>;
 
     async fn create(&self, share: &str, wanted: &ShareProperties, metadata: &Values) -> Result<()>;
@@ -66,10 +66,10 @@ pub(super) trait ShareApi: Send + Sync {
     /// Replaces all metadata.
     async fn set_metadata(&self, share: &str, metadata: &Values) -> Result<()>;
 
-    /// Deletes the share or its snapshot. An unknown one is a success.
+    /// Deletes the share or its snapshot. It succeeds if there is none.
     async fn delete(&self, share: &str, at: Option<SnapshotTime>) -> Result<()>;
 
-    /// Sends the request only once, since each takes another snapshot.
+    /// Never retries, since each request takes another snapshot.
     async fn take_snapshot(&self, share: &str, metadata: &Values) -> Result<SnapshotTime>;
 
     /// The snapshots of the share, and maybe of others.

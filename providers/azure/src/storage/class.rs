@@ -1,4 +1,4 @@
-//! A StorageClass, read and checked without a call.
+//! Parses and validates a StorageClass, without calling Azure.
 
 use cloud_api::{Error, Parameters, Result, Setting, Values};
 use sha2::{Digest, Sha256};
@@ -17,7 +17,7 @@ const SMALLEST_ACCOUNT_QUOTA: u64 = 100;
 pub(super) struct Class {
     pub parameters: Parameters,
     pub mounting: Mounting,
-    /// Unknown if the class names neither it nor NFS.
+    /// `None` if the class sets neither a SKU nor NFS.
     pub sku: Option<AccountSku>,
     pub account: Option<String>,
     pub create_account: bool,
@@ -107,7 +107,7 @@ impl Class {
                 (None, None) => (None, volume.to_owned()),
             };
         let mut short = name.to_lowercase();
-        // Cutting alone would give one share to two claims whose names start alike.
+        // Add a hash: truncating alone would give one share to two PVCs whose names start alike.
         if short.len() > LONGEST_SHARE_NAME {
             let tail = digest(&short, 16);
             short.truncate(short.floor_char_boundary(LONGEST_SHARE_NAME - tail.len()));
@@ -162,7 +162,8 @@ fn network(parameters: &Parameters, nfs: bool) -> Result<NetworkAccess> {
         name: name(parameters, &VNET)?,
         subnets: parameters.parse(&SUBNETS, list)?.unwrap_or_default(),
     };
-    let (link, dns_group) = (name(parameters, &VNET_LINK)?, name(parameters, &DNS_GROUP)?);
+    let link = name(parameters, &VNET_LINK)?;
+    let dns_group = name(parameters, &DNS_GROUP)?;
     match parameters.choice(&ENDPOINT_TYPE, &["privateEndpoint", "serviceEndpoint"])? {
         Some("privateEndpoint") if network.subnets.len() > 1 => {
             Err(Error::invalid("subnetName must be one subnet for a private endpoint"))

@@ -1,5 +1,5 @@
-//! What a half of the file driver can reach. Without a cloud config that is the Files REST API,
-//! and Resource Manager as a Pod's workload identity.
+//! The Azure APIs that the file driver can reach. Without a cloud config, those are the Files REST
+//! API, and Resource Manager with a Pod's workload identity.
 
 use std::sync::Arc;
 
@@ -19,9 +19,9 @@ use crate::{Azure, Cloud};
 const FILES_ENDPOINT: &str = "AZURE_FILES_ENDPOINT";
 
 pub(super) struct Connection {
-    /// Resource Manager as the driver's own identity, or why that cannot be had.
+    /// Resource Manager with the driver's own identity, or why that is unavailable.
     pub cloud: Result<Arc<Cloud>>,
-    /// The cluster's subscription, or nothing. So too its resource group and its tenant.
+    /// The cluster's subscription, resource group and tenant. Each may be empty.
     pub subscription: String,
     pub group: String,
     pub tenant: Option<String>,
@@ -84,7 +84,8 @@ impl Connection {
 
     /// Resource Manager as another identity.
     pub(super) fn arm_as(&self, identity: Identity) -> Result<Arm> {
-        let (transport, setup) = (self.transport.clone(), &self.setup);
+        let transport = self.transport.clone();
+        let setup = &self.setup;
         let credentials = Credentials::new(identity, &self.endpoints, transport.clone(), setup)?;
         let caller = Caller {
             network_subscription: String::new(),

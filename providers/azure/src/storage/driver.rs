@@ -1,4 +1,4 @@
-//! `file.csi.azure.com`: what it can do, and how its halves start.
+//! `file.csi.azure.com`: its capabilities, and the start-up of its controller and node sides.
 
 use std::sync::Arc;
 

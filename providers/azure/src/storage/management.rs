@@ -1,4 +1,4 @@
-//! Shares through Resource Manager, at a pace that stays within its limits.
+//! Manages shares through Resource Manager, within its rate limits.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,14 +15,14 @@ use crate::Cloud;
 use crate::arm::{Arm, Condition, Json};
 
 const SECOND: Duration = Duration::from_secs(1);
-/// A subscription has 250 reads and gains 25 a second, and 200 writes and gains 10. Its other
-/// clients need some.
+/// A subscription's buckets hold 250 reads and 200 writes, and refill at 25 and 10 a second. Its
+/// other clients need some of those.
 const READS: Limit = Limit::new(120, 20, SECOND);
 const WRITES: Limit = Limit::new(120, 8, SECOND);
 /// Storage allows 100 listings in 5 minutes.
 const LISTINGS: Limit = Limit::new(30, 70, Duration::from_secs(300));
 
-/// Resource Manager for a burst of claims. Each method waits for its turn to make one call.
+/// A rate-limited ARM client, for bursts of PVCs. Each method waits for a token for one call.
 pub(super) struct Management {
     pub cloud: Arc<Cloud>,
     throttle: Throttle,

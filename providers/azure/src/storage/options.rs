@@ -10,15 +10,15 @@ settings! { "";
     MOUNT_PERMISSIONS = "mount-permissions", "a file mode, which is octal if it starts with 0", "0777",
         "The permissions of an NFS share's root; 0 leaves them alone";
     GROUP_POLICY = "fsgroup-change-policy", POLICIES, "OnRootMismatch",
-        "When the files of an NFS share are given to a Pod's `fsGroup`";
+        "When the files of an NFS share are changed to a Pod's `fsGroup`";
     CLOSETIMEO = "append-closetimeo-option", SWITCH, "false", "Mount SMB shares with `closetimeo=0`";
     NOSHARESOCK = "append-nosharesock-option", SWITCH, "true", "Mount SMB shares with `nosharesock`";
     NORESVPORT = "append-noresvport-option", SWITCH, "true", "Mount NFS shares with `noresvport`";
     ACTIMEO = "append-actimeo-option", SWITCH, "true", "Mount NFS shares with `actimeo=30`";
     INLINE_IDENTITY = "allow-inline-volume-key-access-with-identity", SWITCH, "false",
-        "Let any Pod's inline volume have a key that the node's identity can list";
+        "Let any Pod's inline volume use an account key that the node's identity can list";
     USER_AGENT = "custom-user-agent", PRINTABLE, "", "Added to the `User-Agent` of calls to Azure";
-    USER_AGENT_SUFFIX = "user-agent-suffix", PRINTABLE, "", "Added after that";
+    USER_AGENT_SUFFIX = "user-agent-suffix", PRINTABLE, "", "Added after `--custom-user-agent`";
 }
 
 /// What the flags add to the `User-Agent`.

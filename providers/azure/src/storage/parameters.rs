@@ -1,4 +1,4 @@
-//! The keys of classes and of volume contexts, and readers for the values that both have.
+//! The parameters of classes and volume contexts, and parsers for the values that they share.
 
 use cloud_api::{Error, Parameters, Result, Setting};
 
@@ -50,7 +50,7 @@ table! { CLASS = [LOCATION, GROUP, SUBSCRIPTION, TAGS, DELIMITER, IOPS, BANDWIDT
     BLOB_ACCESS = "allowBlobPublicAccess", SWITCH, "false", "Whether the account's blobs may be made public";
     SHARED_KEYS = "allowSharedKeyAccess", SWITCH, "true", "Whether the account's keys work";
     CROSS_TENANT = "allowCrossTenantReplication", SWITCH, "Azure's", "Whether the account may replicate to another tenant";
-    INFRA_ENCRYPTION = "requireInfraEncryption", SWITCH, "false", "Whether the account encrypts twice";
+    INFRA_ENCRYPTION = "requireInfraEncryption", SWITCH, "false", "Whether the account has infrastructure (double) encryption";
     NO_RETENTION = "disableDeleteRetentionPolicy", SWITCH, "false", "Turn off the account's soft delete of shares";
     MULTICHANNEL = "enableMultichannel", SWITCH, "Azure's", "SMB Multichannel, on a premium account";
     PUBLIC_NETWORK = "publicNetworkAccess", "Enabled, Disabled or SecuredByPerimeter", "Azure's",
@@ -90,7 +90,7 @@ table! { CLASS = [LOCATION, GROUP, SUBSCRIPTION, TAGS, DELIMITER, IOPS, BANDWIDT
     MOUNT_PERMISSIONS = "mountPermissions", "an octal file mode", "0777",
         "The permissions of an NFS share's root; 0 leaves them alone";
     GROUP_POLICY = "fsGroupChangePolicy", POLICIES, "OnRootMismatch",
-        "When the files of an NFS share are given to a Pod's `fsGroup`";
+        "When the files of an NFS share are changed to a Pod's `fsGroup`";
     ENCRYPT = "encryptInTransit", "`false` (NFS over TLS is not supported)", "false",
         "Refused if true for NFS: it needs the `aznfs` helper on the host";
     WITH_IDENTITY = "mountWithManagedIdentity", NO_KERBEROS, "false", KERBEROS;
@@ -107,7 +107,7 @@ table! { CONTEXT_ONLY = [];
 
 pub(super) const DISK: Setting = Setting::unsupported("diskName", "it names a VHD inside a share");
 
-/// A switch in any of the forms that Go reads.
+/// A boolean in any of the forms that Go accepts.
 pub(super) fn switch(parameters: &Parameters, key: &Setting) -> Result<Option<bool>> {
     parameters.parse(key, |text| match text.to_lowercase().as_str() {
         "true" | "t" | "1" => Some(true),
@@ -129,7 +129,7 @@ pub(super) fn uses_data_plane(parameters: &Parameters) -> Result<bool> {
     Ok(parameters.choice(&DATA_PLANE, &["true", "false", "oauth"])? == Some("true"))
 }
 
-/// What a class and a context both say about mounting.
+/// The mount settings that both a class and a volume context can have.
 pub(super) struct Mounting {
     pub nfs: bool,
     pub create_folder: bool,
@@ -143,7 +143,7 @@ pub(super) struct Mounting {
 }
 
 impl Mounting {
-    /// Refuses by name each kind of mount that we cannot make.
+    /// Rejects each unsupported kind of mount, naming its parameter.
     pub(super) fn read(parameters: &Parameters) -> Result<Self> {
         let protocol = parameters.choice(&PROTOCOL, &["smb", "nfs"])?;
         let fs_type = parameters.choice(&FS_TYPE, &["cifs", "smb", "nfs"])?;
@@ -179,7 +179,7 @@ pub(super) fn refuse_vhd(disk: &str) -> Error {
     Error::invalid(format!("{}: {disk:?} is a VHD, and those are not supported", DISK.name))
 }
 
-/// Whether the path stays inside a share, and names what it says there.
+/// Whether the path is a valid folder that cannot escape the share.
 pub(super) fn is_folder(path: &str) -> bool {
     path.split('/').all(|part| {
         !part.is_empty()
@@ -188,8 +188,8 @@ pub(super) fn is_folder(path: &str) -> bool {
     })
 }
 
-/// The folder to mount, if not the root. A field that cannot be filled in is refused, since all
-/// claims would otherwise get one folder.
+/// The folder to mount, if not the root. A variable that cannot be expanded is an error, since all
+/// PVCs would otherwise share one folder.
 pub(super) fn folder(parameters: &Parameters) -> Result<Option<String>> {
     let filled = placement::fill(parameters.text(&FOLDER).unwrap_or_default(), parameters);
     match filled.trim_matches('/') {

@@ -23,7 +23,7 @@ pub(super) fn key_in(secrets: &Secrets) -> Option<AccountKey> {
     field(secrets.expose(), &KEY).map(AccountKey::new)
 }
 
-/// An account that a class's Secret opens.
+/// A storage account's name and key, from a StorageClass's Secret.
 #[derive(Clone)]
 pub(super) struct AccountSecret {
     pub account: String,
@@ -31,7 +31,7 @@ pub(super) struct AccountSecret {
 }
 
 impl AccountSecret {
-    /// `None` if the Secret is about something else. No error shows a value of it.
+    /// `None` if the Secret has neither field. No error shows its values.
     pub(super) fn read(secrets: &Secrets) -> Result<Option<Self>> {
         match (account_in(secrets), key_in(secrets)) {
             (None, None) => Ok(None),
@@ -53,7 +53,7 @@ impl AccountSecret {
     }
 }
 
-/// The same share's name in another account is other data, so neither of the two is guessed.
+/// A share of the same name in another account holds other data, so do not guess which is meant.
 pub(super) fn for_another_account(volume: &str) -> Error {
     Error::invalid(format!("the Secret's {} is not the volume's account, {volume}", NAME[0]))
 }

@@ -1,4 +1,5 @@
-//! The ids of volumes and snapshots, which users store. They are the Go driver's.
+//! The ids of volumes and snapshots, which are stored in users' clusters. They match the Go
+//! driver's.
 
 use std::fmt;
 
@@ -20,7 +21,7 @@ pub(super) struct ShareId {
     pub account: String,
     pub share: String,
     pub vhd: String,
-    /// The volume's name, if the class named the share, which several volumes may then have.
+    /// The volume's name, if the class named the share, which several volumes may then use.
     pub volume: String,
     pub secret_namespace: String,
     pub subscription: String,
@@ -55,7 +56,7 @@ impl ShareId {
         }
     }
 
-    /// Whether it is valid but for its account.
+    /// Whether it is valid, ignoring its account.
     pub fn names_a_share(&self) -> bool {
         let optional = |name: &str| name.is_empty() || is_name(name);
         is_share_name(&self.share) && optional(&self.group) && optional(&self.subscription)
@@ -98,7 +99,7 @@ impl fmt::Display for ShareId {
     }
 }
 
-/// What tells a snapshot from the others of its share.
+/// The timestamp that identifies a snapshot within its share.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct SnapshotTime(pub Timestamp);
 

@@ -1,4 +1,4 @@
-//! What today's classes and the Go driver's flags ask of the managed disk controller.
+//! The managed disk controller with existing clusters' StorageClasses and the Go driver's flags.
 
 use cloud_api::{Attachment, Content, ErrorKind};
 use cloud_conformance::disks::{connect, kind, request, values};

@@ -1,4 +1,4 @@
-//! Random histories of managed disks, on lone VMs and in scale sets.
+//! Random histories of managed disks, on standalone VMs and in scale sets.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The node half of the managed disk driver.
+//! The node plugin of the managed disk driver.
 
 use std::fs;
 use std::path::Path;

@@ -218,7 +218,8 @@ async fn kubernetes_records_reserve_luns_and_decide_whether_a_disk_was_left_behi
 
     assert_eq!(attach(&old.node_name, records(true, "0")).await.unwrap(), "1");
 
-    // Still recorded, recorded under another id at its LUN, or on a machine outside the cluster.
+    // The disk is in use if the old Node still has its VolumeAttachment, has one under another id
+    // at the same LUN, or is outside the cluster.
     for on_old in [records(true, "0"), records(false, "1"), None] {
         assert_eq!(kind(attach(&new.node_name, on_old).await), ErrorKind::InUse);
     }
@@ -232,7 +233,7 @@ async fn a_node_takes_the_device_at_a_lun_only_if_it_is_the_right_disk() {
     let (machine, disks) = (rig.cloud.launch(), connect(&rig).await);
     let id = disks.create(&request("pvc-1", 1, &machine)).await.unwrap().id;
     disks.attach(&Attachment::new(&id, &machine.node_name)).await.unwrap();
-    // The system's disk is at the same LUN, on another controller.
+    // The OS disk is at the same LUN, on another controller.
     fs::create_dir_all(root.path().join("sys/bus/scsi/devices")).unwrap();
     fs::create_dir_all(root.path().join("dev")).unwrap();
     for (controller, address, name) in

@@ -1,4 +1,4 @@
-//! Refusals, lost replies, crashes and other writers.
+//! Rejected calls, lost replies, crashes and concurrent writers.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -1,5 +1,4 @@
-//! Odd states of Azure that cloud-provider-azure has learnt to deal with, and the shape of its
-//! requests.
+//! Unusual Azure states that cloud-provider-azure handles, and the shape of its requests.
 
 use std::sync::Arc;
 use std::time::Duration;

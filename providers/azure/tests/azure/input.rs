@@ -1,4 +1,4 @@
-//! Text and sizes that nobody should send, and what Azure's quotas leave room for.
+//! Malformed and oversized input, and Azure's quotas.
 
 use std::time::{Duration, Instant};
 

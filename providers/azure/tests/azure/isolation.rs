@@ -1,4 +1,4 @@
-//! One slow, refused or throttled resource holds up nothing else.
+//! One slow, failing or throttled resource blocks no other.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! Edits that are undone, or follow each other, while listings lag and go back in time.
+//! Edits that are undone, or follow each other, while list calls are stale and out of order.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use crate::{
 
 const LAG: Duration = Duration::from_secs(300);
 
-/// Runs `test` on listings of several random ages.
+/// Runs `test` several times, with different random lags of the list calls.
 async fn with_lag(test: impl AsyncFn(&mut Rig)) {
     for seed in 0..4 {
         let mut rig = rig().await;
@@ -68,7 +68,7 @@ async fn a_service_that_is_deleted_as_soon_as_it_has_its_address_leaves_nothing(
         let link = [("azure-pip-prefix-id", &*prefix), NO_FLOATING_IP, crate::LINK];
         rig.apply(&annotated("web", &[80], &link)).await;
 
-        // Without its annotations, no name of its resources can be guessed.
+        // Without the Service's annotations, the names of its resources cannot be derived.
         rig.delete(&plain("web")).await;
 
         assert_eq!(rig.cloud.leftovers(), [""; 0]);

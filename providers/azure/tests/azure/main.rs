@@ -112,7 +112,7 @@ fn add_nodes(rig: &Rig, kind: Kind, count: usize) -> Vec<Machine> {
     machines
 }
 
-/// Settles the members as the controller does: again for as long as a report asks for it.
+/// Syncs the backends as the controller does: repeatedly, for as long as a report asks for it.
 async fn follow_to_the_end(rig: &Rig) {
     for _ in 0..40 {
         let reports = rig.sync(&rig.uids(), Mode::Apply, Scope::Members).await;

@@ -1,4 +1,4 @@
-//! Machines, their memberships, their tags and their routes.
+//! VMs, their backend pool memberships, their tags and their routes.
 
 use std::time::Duration;
 
@@ -122,7 +122,7 @@ async fn a_machine_counts_as_running_again_only_by_a_read_of_its_own() {
     tokio::time::sleep(std::time::Duration::from_secs(120)).await;
     rig.cloud.set_list_lag(std::time::Duration::from_secs(60));
     rig.cloud.set_stopped(&machines[0], true);
-    // Detaching its disks is such an update, and hides that it is shut down.
+    // Detaching a VM's disks sets it to `Updating`, which hides that it is shut down.
     rig.cloud.force(machines[0].provider_id.trim_start_matches("azure://"), |vm| {
         vm["properties"]["provisioningState"] = "Updating".into();
     });

@@ -1,4 +1,4 @@
-//! Other clouds, other tenants and edge zones, and what is measured.
+//! Other Azure clouds, other tenants, edge zones, and metrics.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! Roles that only suffice for Go, and what our own has to allow.
+//! Roles with only the permissions that Go needs, and what our own role has to allow.
 
 use cloud_api::{Lookup, Purpose};
 use cloud_mocks::azure::{Kind, Role};

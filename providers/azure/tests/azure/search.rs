@@ -1,4 +1,4 @@
-//! The fault search, on pools of interfaces, of addresses and of scale set instances.
+//! The fault search, on backend pools of NICs, of IP addresses and of VMSS instances.
 
 use cloud_api::{Affinity, Impact, IpFamily, Service};
 use cloud_conformance::search::scenarios::{
@@ -24,7 +24,12 @@ pub fn moves(old: &Service, new: &Service) -> Impact {
 }
 
 fn interfaces() -> Target<MockAzure> {
-    Target { rig: || Box::pin(rig()), launch: MockAzure::launch, dress: |_| {}, impact: moves }
+    Target {
+        rig: || Box::pin(rig()),
+        launch: MockAzure::launch,
+        add_annotations: |_| {},
+        impact: moves,
+    }
 }
 
 fn addresses() -> Target<MockAzure> {

@@ -1,4 +1,4 @@
-//! The security group.
+//! The network security group (NSG).
 
 use cloud_mocks::cloud::MockCloud;
 use serde_json::json;

@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::disks::rig;
 use crate::share_rig::*;
 
-/// A class, and what holds of its volume: `<JSON pointer>=<value>`.
+/// A StorageClass, and what must be true of its volume: `<JSON pointer>=<value>`.
 const HONOURED: &[(&str, &str)] = &[
     ("skuName=Standard_ZRS", "/account/sku/name=Standard_ZRS /account/kind=StorageV2"),
     ("storageAccountType=premium_zrs", "/account/kind=FileStorage /share/shareQuota=100"),
@@ -78,7 +78,7 @@ const HONOURED: &[(&str, &str)] = &[
     ),
 ];
 
-/// A class, and the word that its refusal must have.
+/// A StorageClass, and a word that its error must contain.
 const REFUSED: &[(&str, &str)] = &[
     ("diskName=a.vhd", "diskName"),
     ("fsType=ext4", "VHD"),
@@ -169,7 +169,7 @@ async fn an_nfs_account_admits_only_the_subnets_and_each_gets_the_service_endpoi
         subnet["networkSecurityGroup"] = json!({ "id": nsg });
         subnet["serviceEndpoints"] = json!([{ "service": "Microsoft.Sql" }]);
     });
-    // Open to all networks, so not for NFS, which has no other protection.
+    // This account is open to all networks, so it is unfit for NFS, which has no other protection.
     let open = json!({ "supportsHttpsTrafficOnly": false });
     let sku = json!({ "name": "Premium_LRS" });
     plant(&rig, "aopen", json!({ "kind": "FileStorage", "sku": sku, "properties": open }));

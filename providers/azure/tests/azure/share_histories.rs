@@ -20,7 +20,7 @@ use crate::Rig;
 use crate::share_rig::*;
 
 const DEFAULT_HISTORIES: u64 = 36;
-const PATIENCE: usize = 400;
+const WAIT_LIMIT: usize = 400;
 /// Two such shares fill a premium account.
 const LARGE_GIB: u64 = 45_000;
 const OF_THE_SECRET: &str = "secret";
@@ -55,7 +55,7 @@ struct World {
     process: RefCell<Arc<dyn Disks>>,
     killed: Notify,
     rng: RefCell<Rng>,
-    /// Whether permissions and keys come and go, so that a call may be denied.
+    /// Whether permissions and keys change during the history, so that a call may be denied.
     denies: bool,
     /// Whether faults, kills and deadlines have ended.
     calm: Cell<bool>,
@@ -76,7 +76,7 @@ impl World {
         self.rig.cloud.shares().iter().filter(|share| name(share) == volume).count()
     }
 
-    /// Calls as a sidecar does: until it works, and sometimes once more.
+    /// Calls as a CSI sidecar does: retries until it succeeds, and sometimes repeats it once more.
     async fn insist<T: PartialEq + std::fmt::Debug>(
         &self,
         class: Class,
@@ -84,7 +84,7 @@ impl World {
         call: impl AsyncFn(&dyn Disks) -> Result<T>,
     ) -> T {
         let mut answer = None;
-        for _ in 0..PATIENCE {
+        for _ in 0..WAIT_LIMIT {
             let mut disks = self.process.borrow().clone();
             if class.has_secret {
                 disks = disks.with_secrets(&secret(OF_THE_SECRET, ACCOUNT_KEY)).unwrap().unwrap();
@@ -208,7 +208,7 @@ impl World {
         self.delete(class, name, &copy).await;
     }
 
-    /// Kills the controller, adds accounts and rotates keys, until the history calms down.
+    /// Kills the controller, adds accounts and rotates keys, until the history's faults end.
     async fn disturb(&self) {
         for event in 0..self.below(20) {
             self.pause().await;

@@ -1,4 +1,4 @@
-//! Which account a share goes into, with whose credentials, and at what pace.
+//! Which storage account a share goes into, with whose credentials, and at what rate.
 
 use std::time::Duration;
 

@@ -21,7 +21,7 @@ pub async fn node(rig: &Rig) -> Arc<dyn DiskHost> {
     rig.driver("file").host(&rig.setup, &DriverOptions::default()).await.unwrap()
 }
 
-/// Makes somebody else's account: a standard one, but for `overlay`.
+/// Creates a storage account that somebody else owns: a standard one, with `overlay` applied.
 pub fn plant(rig: &Rig, name: &str, overlay: Value) {
     let mut account = json!({ "kind": "StorageV2", "sku": { "name": "Standard_LRS" } });
     account.as_object_mut().unwrap().extend(overlay.as_object().unwrap().clone());

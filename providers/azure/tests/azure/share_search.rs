@@ -1,4 +1,5 @@
-//! The crash points of each verb of file shares, and of the storage account that the first makes.
+//! The crash points of each file share operation, and of the storage account that the first
+//! creates.
 
 use std::collections::BTreeSet;
 

@@ -144,7 +144,7 @@ async fn a_share_is_made_in_an_account_of_the_kind_that_its_sku_needs_then_grown
             ("shop", format!("azure-storage-account-{name}-secret"))
         );
         assert_eq!(data.expose()["azurestorageaccountkey"], ACCOUNT_KEY);
-        // An account that sorts first has appeared since.
+        // The retry must find the share, although an account that sorts first has appeared since.
         plant(&rig, &format!("a{gib}x"), json!({ "kind": account_kind, "sku": account["sku"] }));
         assert_eq!(shares.create(&request).await.as_ref(), Ok(&disk));
         assert_eq!(shares.grow(&disk.id, Size::at_least(200)).await, Ok(200));

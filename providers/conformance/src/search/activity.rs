@@ -1,4 +1,4 @@
-//! What the controllers are doing, so that the search knows when they have come to rest.
+//! Tracks what the controllers are doing, so that the search knows when they are idle.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,10 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// Longer than any queue gathers changes.
+/// Longer than the batching delay of any work queue.
 pub(super) const GATHERING: Duration = Duration::from_millis(1200);
 
-/// Why a piece of work will be done again.
+/// Why a piece of work will be retried.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Unfinished {
     Pending,
@@ -23,11 +23,11 @@ struct State {
     unfinished: BTreeMap<String, Unfinished>,
 }
 
-/// The work of one process that may write. Clones share their state.
+/// The work in one process that may write to the cloud. Clones share their state.
 #[derive(Clone)]
 pub(super) struct Activity(Arc<Mutex<State>>);
 
-/// Work in progress, until it is dropped.
+/// A guard that counts as work in progress until it is dropped.
 pub(super) struct Running(Activity);
 
 impl Drop for Running {
@@ -72,7 +72,7 @@ impl Activity {
         self.0.lock().unfinished.clone()
     }
 
-    /// Whether no write can be on its way.
+    /// Whether no write can be in flight.
     pub fn is_quiet(&self) -> bool {
         self.idle() >= GATHERING && self.0.lock().unfinished.is_empty()
     }

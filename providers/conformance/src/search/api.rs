@@ -1,4 +1,4 @@
-//! An API server in memory, as much of it as the service controller uses.
+//! An in-memory API server, with only what the service controller uses.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,10 +15,10 @@ use tokio::time::sleep;
 
 use super::judge::SharedJudge;
 
-/// Each way of a write.
+/// The one-way latency of a write.
 const LATENCY: Duration = Duration::from_millis(5);
 
-/// What a Service has on the API server, beside what a provider sees of it.
+/// The finalizer and the condition of a Service, which a provider does not see.
 #[derive(Clone, Default)]
 pub(super) struct Marks {
     has_finalizer: bool,
@@ -30,7 +30,7 @@ type Watches<V> = Vec<UnboundedSender<Delta<V>>>;
 #[derive(Default)]
 struct State {
     marks: BTreeMap<Uid, Marks>,
-    /// What the watches have been told.
+    /// The Services as last sent to the watches.
     services: BTreeMap<Uid, Arc<ServiceView>>,
     nodes: BTreeMap<String, Arc<Node>>,
     service_watches: Watches<ServiceView>,

@@ -22,12 +22,12 @@ use super::activity::{Activity, Unfinished};
 use super::api::Api;
 use super::judge::SharedJudge;
 
-/// The wait of the modelled controllers after a failure.
+/// How long the modelled controllers wait before they retry a failure.
 const RETRY: Duration = Duration::from_secs(10);
 
 /// A controller that works on all Nodes at once.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Duty {
+pub(super) enum NodeJob {
     Routes,
     Liveness,
     Tag(Tags),
@@ -46,8 +46,8 @@ pub(super) struct Context {
 }
 
 impl Context {
-    /// Starts the service controller. Unless it `takes_over`, no earlier process has written within
-    /// the read lag, as for a controller that has long been running.
+    /// Starts the service controller. `takes_over` models a change of leader. Without it, no
+    /// earlier process has written within the read lag, as for a long-running controller.
     pub fn run_services(&self, tasks: &mut JoinSet<()>, takes_over: bool) {
         let mut present = self.api.services();
         let added = present.split_off(if takes_over { present.len() } else { 0 });
@@ -75,11 +75,11 @@ impl Context {
         tasks.spawn(services::run(self.api.clone(), watched, options, watches));
     }
 
-    /// Does the duty now, after each change of the Nodes and after each failure. As in the real
-    /// controllers, tags get no confirming pass.
-    pub fn run_duty(&self, tasks: &mut JoinSet<()>, duty: Duty) {
+    /// Runs the `duty` controller now, after each Node change and after each failure. As in the
+    /// real controllers, tags get no confirming pass.
+    pub fn run_duty(&self, tasks: &mut JoinSet<()>, duty: NodeJob) {
         let (this, mut changes) = (self.clone(), self.api.watch_nodes().ready_chunks(64));
-        let is_confirmed = matches!(duty, Duty::Routes | Duty::Liveness);
+        let is_confirmed = matches!(duty, NodeJob::Routes | NodeJob::Liveness);
         let lag = if is_confirmed { self.read_lag } else { Duration::ZERO };
         let period = if self.resync.repairs { self.resync.period } else { Duration::ZERO };
         tasks.spawn(async move {
@@ -105,13 +105,13 @@ impl Context {
         });
     }
 
-    /// Says whether it changed anything.
-    async fn perform(&self, duty: &Duty) -> Result<bool> {
+    /// Runs one pass of the controller, and returns whether it changed anything.
+    async fn perform(&self, duty: &NodeJob) -> Result<bool> {
         let (nodes, tagger) = (self.api.nodes(), self.provider.instance_tags().unwrap());
         match duty {
-            Duty::Routes => self.route(nodes).await,
-            Duty::Liveness => self.look_up(&nodes).await,
-            Duty::Tag(tags) => {
+            NodeJob::Routes => self.route(nodes).await,
+            NodeJob::Liveness => self.look_up(&nodes).await,
+            NodeJob::Tag(tags) => {
                 for answer in tagger.add(&nodes, tags, Mode::Apply).await {
                     if answer? == Lookup::Gone {
                         return Err(Error::transient("an instance is not listed yet"));
@@ -119,7 +119,7 @@ impl Context {
                 }
                 Ok(false)
             }
-            Duty::Untag(tags) => {
+            NodeJob::Untag(tags) => {
                 let answers = tagger.remove(&nodes, tags, Mode::Apply).await;
                 answers.into_iter().try_for_each(|answer| answer.map(drop)).map(|()| false)
             }
@@ -145,7 +145,7 @@ impl Context {
     }
 }
 
-/// The provider's load balancers, with each report shown to the judge.
+/// Wraps the provider's load balancers, and passes each report to the judge.
 struct Watched {
     inner: Arc<dyn LoadBalancers>,
     context: Context,

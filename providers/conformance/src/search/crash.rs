@@ -1,4 +1,4 @@
-//! Interrupts an operation at each of its cloud calls, in each way, and compares the outcomes.
+//! Injects each kind of fault at each cloud call of an operation, and compares the outcomes.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::process::{Process, Stop};
 use super::{LAG, Violation, exemptions};
 
-/// How often an operation is tried once the faults have stopped.
+/// How many times an operation is tried once the faults have stopped.
 const TRIES: u32 = 8;
 
-/// An operation to be searched.
+/// An operation whose crash points are searched.
 #[allow(async_fn_in_trait, reason = "a trial runs on one thread")]
 pub trait Trial {
     /// A fake cloud and the product that is connected to it.
@@ -24,26 +24,26 @@ pub trait Trial {
     /// A new world, just before the operation. It must pause tokio's clock.
     async fn prepare(&self) -> Self::World;
 
-    /// The traffic of the world's cloud.
+    /// The tap that records the calls to the world's cloud and injects faults.
     fn tap(&self, world: &Self::World) -> Tap;
 
-    /// What happens right before the first attempt, when the world has come to rest.
+    /// A hook that runs right before the first attempt, once the world is idle.
     async fn prelude(&self, _world: &mut Self::World) {}
 
-    /// Makes the operation once. After an error it is made again, as a controller would.
+    /// Runs the operation once. After an error it is retried, as a controller would.
     async fn attempt(&self, world: &mut Self::World) -> Result<(), String>;
 
-    /// What happens right after the first attempt, however that ended.
+    /// A hook that runs right after the first attempt, whatever its result.
     fn interlude(&self, _world: &mut Self::World) {}
 
-    /// Connects the product anew, with empty memory.
+    /// Reconnects the product, with no in-memory state.
     async fn restart(&self, world: &mut Self::World);
 
-    /// The cloud at rest, a fact a line and without server-made values, or the first invariant
-    /// that was seen to break.
+    /// The cloud's final state, one fact per line and without server-generated values, or the first
+    /// invariant violation.
     fn state(&self, world: &Self::World) -> Result<BTreeSet<String>, Violation>;
 
-    /// Repeats the operation until it works, and gives the state once reads show it.
+    /// Retries the operation until it succeeds, and returns the state once reads have caught up.
     async fn rest(&self, world: &mut Self::World) -> Result<BTreeSet<String>, Violation> {
         let mut tries = 0;
         while let Err(error) = self.attempt(world).await {
@@ -61,10 +61,10 @@ pub trait Trial {
 
 /// What goes wrong at one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mishap {
+enum CallFault {
     /// The process is killed, and another starts at once.
     Killed(Stop),
-    /// The call gets a 5xx, and so does each repetition of it during that attempt.
+    /// The call gets a 5xx, and so does each retry of it during that attempt.
     Fails,
     /// The write takes effect and its reply is lost.
     LosesReply,
@@ -87,7 +87,7 @@ impl fmt::Display for Tally {
     }
 }
 
-/// Like [`try_crash_points`], for a plain `#[test]`: it prints the tally or panics.
+/// Like [`try_crash_points`], for a plain `#[test]`: it prints the counts or panics.
 pub fn crash_points(trial: &impl Trial) {
     match try_crash_points(trial) {
         Ok(tally) => println!("searched {tally}"),
@@ -95,11 +95,12 @@ pub fn crash_points(trial: &impl Trial) {
     }
 }
 
-/// Runs the trial without faults, and then once for each call and each mishap. Every run must
-/// end in the same state, in which a new process writes nothing. It makes its own runtimes.
+/// Runs the trial without faults, and then once for each call and each kind of fault. Every run
+/// must end in the same state, in which a new process writes nothing. It creates its own runtimes.
 ///
-/// Unless `SEARCH_EXHAUSTIVE` is set, a run ends as soon as it meets an earlier one: when it is
-/// killed at the same time after the same writes, or rests in the state that needed no write.
+/// Unless `SEARCH_EXHAUSTIVE` is set, a run stops as soon as it duplicates an earlier one: when it
+/// is killed at the same time after the same writes, or reaches the state that is known to need no
+/// write.
 pub fn try_crash_points(trial: &impl Trial) -> Result<Tally, Violation> {
     let mut known = Known::default();
     let calls = run(trial, None, &mut known).map_err(|v| v.during("the run without faults"))?;
@@ -107,20 +108,21 @@ pub fn try_crash_points(trial: &impl Trial) -> Result<Tally, Violation> {
     assert!(!calls.is_empty(), "the operation makes no call");
     let mut reads = BTreeSet::new();
     for (at, call) in calls.iter().enumerate() {
-        // Polling repeats a read. Until the next write, failing it again shows nothing new.
+        // Polling repeats a read. Until the next write, failing the same read again tests nothing
+        // new.
         if call.write {
             reads.clear();
         } else if !reads.insert((&call.operation, &call.target)) && !is_exhaustive() {
             continue;
         }
-        let mut mishaps = vec![Mishap::Killed(Stop::Before), Mishap::Killed(Stop::After)];
-        mishaps.push(Mishap::Fails);
-        mishaps.extend(call.write.then_some(Mishap::LosesReply));
-        mishaps.extend((call.write && call.api == "arm").then_some(Mishap::OperationFails));
-        for mishap in mishaps {
-            run(trial, Some((at, mishap)), &mut known).map_err(|violation| {
+        let mut call_faults = vec![CallFault::Killed(Stop::Before), CallFault::Killed(Stop::After)];
+        call_faults.push(CallFault::Fails);
+        call_faults.extend(call.write.then_some(CallFault::LosesReply));
+        call_faults.extend((call.write && call.api == "arm").then_some(CallFault::OperationFails));
+        for call_fault in call_faults {
+            run(trial, Some((at, call_fault)), &mut known).map_err(|violation| {
                 let Call { operation, target, .. } = call;
-                violation.during(format!("{mishap:?} at call {at}, {operation} {target}"))
+                violation.during(format!("{call_fault:?} at call {at}, {operation} {target}"))
             })?;
             tally.points += 1;
         }
@@ -137,14 +139,14 @@ fn is_exhaustive() -> bool {
 struct Known {
     /// The state of the run without faults.
     expected: Option<BTreeSet<String>>,
-    /// The writes that had landed at each kill, and the milliseconds since the start.
+    /// For each kill so far, the writes that had taken effect and the milliseconds since the start.
     deaths: Vec<(Vec<Call>, u128)>,
 }
 
-/// Gives the calls of the first attempt.
+/// Runs the trial once, with the fault at `point` if any. Returns the calls of the first attempt.
 fn run<T: Trial>(
     trial: &T,
-    point: Option<(usize, Mishap)>,
+    point: Option<(usize, CallFault)>,
     known: &mut Known,
 ) -> Result<Vec<Call>, Violation> {
     let exhaustive = is_exhaustive();
@@ -156,7 +158,7 @@ fn run<T: Trial>(
     let tap = trial.tap(&world);
     tap.forget();
     let hit = Arc::new(AtomicBool::new(point.is_none()));
-    let stop = point.and_then(|(at, mishap)| arm(&tap, at, mishap, hit.clone()));
+    let stop = point.and_then(|(at, call_fault)| arm(&tap, at, call_fault, hit.clone()));
     let survived = process.run_until(&tap, stop, trial.attempt(&mut world)).is_some();
     assert!(!survived || hit.load(Ordering::SeqCst), "{point:?} was never reached");
     let calls = tap.calls();
@@ -184,19 +186,19 @@ fn run<T: Trial>(
     checked.map(|()| calls).map_err(|violation: Violation| violation.with_timeline(&tap))
 }
 
-fn arm(tap: &Tap, at: usize, mishap: Mishap, hit: Arc<AtomicBool>) -> Option<(usize, Stop)> {
-    let fault = match mishap {
-        Mishap::Killed(stop) => return Some((at, stop)),
-        Mishap::Fails => Fault::Refuse(Refusal::Internal),
-        Mishap::LosesReply => Fault::LoseReply,
-        Mishap::OperationFails => Fault::Refuse(Refusal::OperationFails),
+fn arm(tap: &Tap, at: usize, call_fault: CallFault, hit: Arc<AtomicBool>) -> Option<(usize, Stop)> {
+    let fault = match call_fault {
+        CallFault::Killed(stop) => return Some((at, stop)),
+        CallFault::Fails => Fault::Refuse(Refusal::Internal),
+        CallFault::LosesReply => Fault::LoseReply,
+        CallFault::OperationFails => Fault::Refuse(Refusal::OperationFails),
     };
     let (mut numbers, mut victim) = (0.., None);
     tap.inject(move |call| {
         let first = numbers.next() == Some(at);
         if first {
             hit.store(true, Ordering::SeqCst);
-            victim = Some(call.clone()).filter(|_| mishap == Mishap::Fails);
+            victim = Some(call.clone()).filter(|_| call_fault == CallFault::Fails);
         }
         (first || victim.as_ref() == Some(call)).then_some(fault)
     });

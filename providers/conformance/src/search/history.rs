@@ -28,8 +28,8 @@ const WAITS: &[u64] = &[30, 120, 300, 700, 1500, 4000, 15_000, 100_000, 400_000]
 const LATENCY: Duration = Duration::from_millis(50);
 const RESYNC_PERIOD: Duration = Duration::from_secs(600);
 
-/// Gives a Service the cloud's own settings, chosen by the bits of a number. Each must be one that
-/// can be undone.
+/// Sets cloud-specific options on a Service, chosen by the bits of a number. Each option must be
+/// reversible.
 pub type Flavour = fn(&mut Service, u8);
 
 #[derive(Clone, Debug)]
@@ -42,10 +42,10 @@ enum Edit {
         flavour: u8,
     },
     Delete(&'static str),
-    /// Takes back the last edit of a Service, or the last exclusion.
+    /// Reverts the last edit of a Service, or the last exclusion of a Node.
     Undo,
     AddNode,
-    /// These two count from the oldest machine, and spare the last backend.
+    /// This and `EndNode` index the machines from the oldest, and never remove the last backend.
     Exclude(usize),
     EndNode(usize),
     Tamper(&'static str, Tampering),
@@ -59,16 +59,16 @@ pub(super) struct Step {
     edits: Vec<Edit>,
     /// Whether the Node cache is empty during the wait.
     blind: bool,
-    /// The first call that gets a fault, how many do, and the fault.
+    /// Each entry is the first call that gets a fault, how many calls get it, and the fault.
     faults: Vec<(usize, usize, Fault)>,
-    /// A kill ends the wait.
+    /// The call at which the process is killed, which ends the wait.
     kill: Option<(usize, Stop)>,
     /// Whether the next process starts only after the next edits.
     stays_down: bool,
     wait: Duration,
 }
 
-/// The seed of the fake's reads, its pages, and the steps.
+/// The seed for the fake's stale reads, its pagination, and the steps.
 pub(super) type History = (u64, Paging, Vec<Step>);
 
 pub(super) fn histories() -> impl Strategy<Value = History> {
@@ -129,7 +129,7 @@ enum Earlier {
     Backend(String),
 }
 
-/// Makes the edits of one history. What it does depends on them alone, and not on the controllers.
+/// Makes the edits of one history. Its actions depend only on those edits, not on the controllers.
 struct User {
     flavour: Flavour,
     services: BTreeMap<&'static str, Service>,
@@ -203,7 +203,7 @@ impl User {
         }
     }
 
-    /// What an invalid Service has depends on its past, so a history ends with valid ones.
+    /// An invalid Service's resources depend on its past, so a history ends with valid Services.
     fn correct_mistakes(self, world: &mut World<impl Inspect>) {
         for mut service in self.services.into_values().filter(|s| s.source_ranges == INVALID) {
             service.source_ranges = vec!["198.18.0.0/15".into()];
@@ -222,8 +222,8 @@ fn inject(tap: &Tap, (first, mut times, fault): (usize, usize, Fault)) {
     });
 }
 
-/// The history must end where a cluster does that has had its last Services and Nodes all along,
-/// on a cloud that does not lag.
+/// The history must end in the same state as a cluster that had the final Services and Nodes from
+/// the start, on a cloud without read lag.
 pub(super) fn check<C: Inspect>(
     start: &Scenario<C>,
     flavour: Flavour,
@@ -284,7 +284,7 @@ pub(super) fn check<C: Inspect>(
             world.restart().await;
         }
         if world.resync.repairs {
-            // Only a search for drift may find those edits, once reads show them.
+            // Only a drift check may find the outside edits, and only once reads show them.
             world.publish();
             sleep(harshness.read_lag + 2 * RESYNC_PERIOD).await;
         }

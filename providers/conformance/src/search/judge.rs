@@ -1,5 +1,5 @@
-//! Judges each write by what clients and other owners find before and after it, and each report
-//! by what the cloud holds.
+//! The judge checks each write by what clients and other owners see before and after it, and each
+//! report against the cloud's state.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,11 +16,11 @@ use super::{Layout, Violation, exemptions};
 
 pub(super) type SharedJudge = Arc<Mutex<Judge>>;
 
-/// What no write may touch.
+/// What others own, which no write may change.
 #[derive(Clone, Default)]
 pub(super) struct Foreign {
     facts: Facts,
-    /// The resources that are foreign as a whole, so that nothing may be added to them either.
+    /// The resources that others own entirely, so that nothing may be added to them either.
     resources: BTreeSet<String>,
 }
 
@@ -29,7 +29,7 @@ fn resource(fact: &str) -> &str {
 }
 
 impl Foreign {
-    /// All that was added to `before`.
+    /// Treats everything that `after` adds to `before` as foreign.
     pub fn added(before: &Facts, after: &Facts) -> Self {
         let facts = after - before;
         let old: BTreeSet<_> = before.iter().map(|fact| resource(fact)).collect();
@@ -68,21 +68,21 @@ impl<C: Inspect> Cloud for C {
     }
 }
 
-/// One Service since the controllers were last quiet.
+/// The history of one Service since the controllers were last idle.
 #[derive(Default)]
 struct Record {
     /// The specs that it has had, the oldest first.
     specs: Vec<Service>,
-    /// The first of them for which a write may still be on its way.
+    /// The index of the first spec for which a write may still be in flight.
     first_in_flight: usize,
-    /// The endpoints for which a write may still be on its way, the oldest first.
+    /// The endpoints for which a write may still be in flight, the oldest first.
     endpoints: Vec<Arc<[Endpoint]>>,
     fronts: Vec<Balancer>,
 }
 
 pub(super) struct Judge {
     cloud: Arc<dyn Cloud>,
-    /// What going from one spec to another is allowed to cost.
+    /// The disruption that a change from one spec to another is allowed to cause.
     impact: fn(&Service, &Service) -> Impact,
     pub layout: Option<Layout>,
     pub read_lag: Duration,
@@ -91,7 +91,7 @@ pub(super) struct Judge {
     pub machines: BTreeMap<String, Instant>,
     /// When a process last replaced one that had been working.
     pub took_over: Option<Instant>,
-    /// When somebody else last took a machine or changed a resource of ours.
+    /// When somebody else last terminated a machine or changed a resource of ours.
     pub outside_edit: Option<Instant>,
     /// When somebody else last opened a firewall of ours to all.
     pub opened: Option<Instant>,
@@ -99,10 +99,10 @@ pub(super) struct Judge {
     pub listeners_dropped: Option<Instant>,
     pub is_tampered_with: bool,
     records: BTreeMap<Uid, Record>,
-    /// The lists of Nodes for which a write may still be on its way, the oldest first.
+    /// The lists of Nodes for which a write may still be in flight, the oldest first.
     node_lists: Vec<Vec<Arc<Node>>>,
     routes: BTreeMap<String, String>,
-    /// The first one.
+    /// The first violation found.
     pub violation: Option<Violation>,
 }
 
@@ -131,8 +131,8 @@ impl Judge {
         self.violation.get_or_insert(Violation::new(invariant, what));
     }
 
-    /// Takes note of edits in the cluster. If the controllers were quiet, no write for an earlier
-    /// spec or list of Nodes is on its way, and only the last spec explains what the cloud holds.
+    /// Records edits in the cluster. If the controllers were idle, no write for an earlier spec or
+    /// list of Nodes is in flight, and the cloud's state comes from the last spec alone.
     pub fn cluster_changed(&mut self, cluster: &Cluster, was_quiet: bool) {
         let is_settled = was_quiet
             && !exemptions::may_rest_on_stale_reads(self.took_over, Instant::now(), self.read_lag);
@@ -168,7 +168,7 @@ impl Judge {
         }
     }
 
-    /// Takes the cloud as it is, after an edit that was not the provider's.
+    /// Takes the cloud's current state as the baseline, after an edit that was not the provider's.
     pub fn look(&mut self) {
         for (uid, record) in &mut self.records {
             record.fronts = self.cloud.fronts(uid);
@@ -176,7 +176,7 @@ impl Judge {
         self.routes = self.cloud.routes();
     }
 
-    /// Checks what has happened since the last look.
+    /// Checks what has changed since the last baseline.
     pub fn judge(&mut self, cause: &str) {
         let mut theirs = self.cloud.facts();
         theirs.retain(|fact| self.foreign.contains(fact));
@@ -224,7 +224,7 @@ impl Judge {
         Err(Violation::new(invariant, format!("the route of {range} to {to} is gone")))
     }
 
-    /// Ready must mean that each port has a listener, and that it admits nobody unwanted.
+    /// Ready must mean that each port has a listener, and that it allows no unwanted source.
     pub fn reported_ready(&mut self, service: &Service, began: Instant) {
         let newest = self.records.get(&service.uid).and_then(|record| record.specs.last());
         if newest != Some(&without_status(service))

@@ -1,5 +1,5 @@
-//! What the judge has to be told of a cloud that spreads Services and Nodes over several load
-//! balancers. The test states it from the config, without asking the provider.
+//! What the judge needs to know about a cloud that spreads Services and Nodes over several load
+//! balancers. The test derives it from the config, without asking the provider.
 
 use std::sync::Arc;
 
@@ -9,20 +9,20 @@ use cloud_mocks::inspect::Facts;
 /// How Services and Nodes are spread over load balancers.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    /// Whether going from one spec to the other may move the Service to another load balancer. It
-    /// is then not reached for a while, and must come back at the same address.
+    /// Whether a change from one spec to the other may move the Service to another load balancer.
+    /// The Service is then unreachable for a while, and must come back at the same address.
     pub may_move: fn(&Service, &Service) -> bool,
-    /// Whether a backend that the Service reaches has to stay behind it, through all of these specs.
+    /// Whether a reachable backend of the Service must stay reachable through all of these specs.
     pub keeps: fn(&[Service], &Node, &[Endpoint]) -> bool,
-    /// Leaves a Service one load balancer, if it has a choice. That choice depends on the past, so
-    /// a history ends without any.
+    /// Edits a Service so that only one load balancer is eligible. A choice among several depends
+    /// on the past, so a history ends without any such choice.
     pub decide: fn(&mut Service),
-    /// Drops the facts that depend on the past all the same.
+    /// Drops the facts that still depend on the past.
     pub forget_past: fn(&mut Facts),
 }
 
 impl Layout {
-    /// The Nodes, of which only those count as backends that the specs keep.
+    /// The Nodes, with only those that must stay through `specs` marked as backends.
     pub(super) fn nodes_for(
         &self,
         specs: &[Service],

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use cloud_api::{Endpoint, EndpointState, Port, Service};
 use cloud_mocks::cloud::Machine;
 
-/// The endpoints after `rolled` Pods have been replaced. Pods take turns on the machines, so they
-/// also move when a machine comes or goes. A named target port differs between neighbours.
+/// The endpoints after `rolled` Pods have been replaced. Pods are placed round-robin, so they also
+/// move when a machine is added or removed. A named target port differs between consecutive Pods.
 pub(super) fn endpoints(service: &Service, rolled: u8, machines: &[Machine]) -> Arc<[Endpoint]> {
     let pod = |number: u8| {
         let machine = machines.get(usize::from(number).checked_rem(machines.len())?)?;

@@ -21,7 +21,7 @@ pub(super) enum Stop {
 pub(super) struct Process(Runtime);
 
 impl Process {
-    /// Runs `prepare`, which pauses the clock, and then lets the world come to rest.
+    /// Runs `prepare`, which pauses the clock, and then waits until the world is idle.
     pub fn start<T>(prepare: impl Future<Output = T>) -> (Self, T) {
         let process = Self::new();
         let world = process.run(prepare);
@@ -30,7 +30,7 @@ impl Process {
     }
 
     fn new() -> Self {
-        // The jitter of retries comes from here.
+        // Seeds the retry jitter.
         fastrand::seed(0);
         Self(Builder::new_current_thread().enable_all().build().unwrap())
     }
@@ -39,8 +39,8 @@ impl Process {
         self.0.block_on(work)
     }
 
-    /// Gives `None` if the process was killed at the call with the given number. It is then
-    /// replaced by one whose clock goes on from there, and the tap must be healed.
+    /// Returns `None` if the process was killed at the call with the given number. A new process
+    /// then replaces it and continues its clock, and the caller must clear the tap's faults.
     pub fn run_until<T>(
         &mut self,
         tap: &Tap,

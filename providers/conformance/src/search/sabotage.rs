@@ -1,4 +1,4 @@
-//! Shows that the search can fail: a wrong change rides on the provider's writes, and is caught.
+//! Tests the search itself: a wrong change is added to the provider's writes, and must be caught.
 
 #![allow(missing_docs, reason = "each name is the sentence that it checks")]
 
@@ -74,7 +74,7 @@ pub fn a_pool_that_is_emptied_while_no_node_is_listed_is_caught(target: Target<i
 
 pub fn a_live_node_that_is_reported_gone_is_caught(target: Target<impl Inspect>) {
     let scenario = Scenario::on(target).alone().when(|w| {
-        // The world does not hear of it, so to the harness the provider's answer is wrong.
+        // This bypasses the world's records, so the judge takes the provider's answer as wrong.
         w.rig.cloud.terminate(&w.machines()[0]);
         w.check_liveness();
     });

@@ -13,9 +13,9 @@ use super::{Layout, Trial, Violation};
 
 type Edit<C> = Box<dyn Fn(&mut World<C>)>;
 
-/// A settled cluster and a change to it.
+/// A fully synced cluster and a change to it.
 ///
-/// It starts with two Nodes, a Service `bystander` on port 80 and the resources of strangers.
+/// It starts with two Nodes, a Service `bystander` on port 80, and resources that others own.
 pub struct Scenario<C: Inspect> {
     target: Target<C>,
     bystander: bool,
@@ -24,7 +24,7 @@ pub struct Scenario<C: Inspect> {
     when: Edit<C>,
     meanwhile: Edit<C>,
     pub(super) sabotage: Edit<C>,
-    /// Sabotage for when the controllers have come to rest.
+    /// A deliberately wrong change to make once the controllers are idle.
     pub(super) afterwards: Option<Edit<C>>,
     /// The world before the change, and its facts before anything was `given`.
     start: OnceCell<(Saved<C>, Facts)>,
@@ -50,7 +50,7 @@ impl<C: Inspect> Scenario<C> {
         }
     }
 
-    /// Leaves the bystander out, so that shared resources come and go too.
+    /// Leaves out the Service `bystander`, so that shared resources are created and deleted too.
     pub fn alone(self) -> Self {
         Self { bystander: false, ..self }
     }
@@ -60,12 +60,12 @@ impl<C: Inspect> Scenario<C> {
         Self { layout: Some(layout), ..self }
     }
 
-    /// Adds resources that are the user's.
+    /// Adds resources that the user owns.
     pub fn beside(self, beside: fn(&C)) -> Self {
         Self { beside, ..self }
     }
 
-    /// Adds an edit that is settled before the search begins.
+    /// Adds an edit that is fully synced before the search begins.
     pub fn given(mut self, edit: impl Fn(&mut World<C>) + 'static) -> Self {
         self.given.push(Box::new(edit));
         self
@@ -76,12 +76,12 @@ impl<C: Inspect> Scenario<C> {
         Self { when: Box::new(edit), ..self }
     }
 
-    /// Sets an edit that comes right after the fault, when the change may be half made.
+    /// Sets an edit that comes right after the fault, when the change may be half applied.
     pub fn meanwhile(self, edit: impl Fn(&mut World<C>) + 'static) -> Self {
         Self { meanwhile: Box::new(edit), ..self }
     }
 
-    /// Demands that the cloud ends as it was before any Service but the bystander came.
+    /// Requires the cloud to end as it was before any Service other than `bystander` was created.
     pub fn leaving_nothing(self) -> Self {
         Self { restores: true, ..self }
     }
@@ -94,7 +94,7 @@ impl<C: Inspect> Scenario<C> {
     pub(super) fn settled(self) -> Self {
         let (_, start) = Process::start(async {
             let mut world = World::new(&self.target).await;
-            world.furnish(self.bystander, self.beside).await;
+            world.add_fixtures(self.bystander, self.beside).await;
             let furnished = world.rig.cloud.facts();
             for edit in &self.given {
                 edit(&mut world);
@@ -105,7 +105,7 @@ impl<C: Inspect> Scenario<C> {
         Self { start: start.into(), ..self }
     }
 
-    /// The settled world, without running controllers.
+    /// The fully synced world, without running controllers.
     pub(super) async fn world(&self, harshness: Option<Harshness>, paging: Paging) -> World<C> {
         let mut world = World::new(&self.target).await;
         world.set_layout(self.layout);

@@ -28,7 +28,7 @@ pub fn web(ports: &[u16], ranges: &[&str]) -> Service {
     web
 }
 
-/// The scenario in which a settled Service is edited.
+/// The scenario in which a synced Service is edited.
 pub fn edit<C: Inspect>(target: Target<C>, old: Service, new: Service) -> Scenario<C> {
     Scenario::on(target).given(move |w| w.put(old.clone())).when(move |w| w.put(new.clone()))
 }
@@ -38,7 +38,7 @@ pub fn edit_while_blind<C: Inspect>(target: Target<C>, old: Service, new: Servic
     put_while_blind(Scenario::on(target).given(move |w| w.put(old.clone())).alone(), new)
 }
 
-/// Puts the Service while the Node cache is empty, as it is until the first attempt is over.
+/// Applies the Service while the Node cache is empty, which it is until the first attempt ends.
 pub fn put_while_blind<C: Inspect>(given: Scenario<C>, new: Service) -> Scenario<C> {
     let scenario = given.when(move |w| {
         w.edit_caches(|cluster| cluster.nodes.clear());
@@ -47,13 +47,13 @@ pub fn put_while_blind<C: Inspect>(given: Scenario<C>, new: Service) -> Scenario
     scenario.meanwhile(|w| w.machines().iter().for_each(|machine| w.rig.join(machine)))
 }
 
-/// The scenario in which a settled Service `web` is deleted.
+/// The scenario in which a synced Service `web` is deleted.
 pub fn deletion<C: Inspect>(target: Target<C>, web: Service) -> Scenario<C> {
     let given = Scenario::on(target).given(move |w| w.put(web.clone()));
     given.when(|w| w.delete("web")).leaving_nothing()
 }
 
-/// The scenario in which a Service `web` is deleted wherever its creation has stopped.
+/// The scenario in which a Service `web` is deleted at each point where its creation can stop.
 pub fn deletion_in_mid_create<C: Inspect>(target: Target<C>, web: Service) -> Scenario<C> {
     let when = Scenario::on(target).when(move |w| w.put(web.clone()));
     when.meanwhile(|w| w.delete("web")).leaving_nothing()

@@ -15,17 +15,17 @@ fn number(variable: &str) -> Option<u64> {
 
 /// Checks the histories of the seeds from `SEARCH_SEED` on: `count` of them, or `SEARCH_HISTORIES`,
 /// or as many as fit into `SEARCH_SECONDS`. It panics with the seed of the first that breaks an
-/// invariant, and with that history made smaller in up to `SEARCH_SHRINKS` tries.
+/// invariant, and with that history shrunk in up to `SEARCH_SHRINKS` attempts.
 pub fn histories<C: Inspect>(target: Target<C>, flavour: Flavour, count: u64) {
     for_each_seed(count, checker(Scenario::on(target), flavour));
 }
 
-/// Like [`histories`], from what a scenario has given and with its layout.
+/// Like [`histories`], starting from a scenario's initial state and with its layout.
 pub fn histories_of<C: Inspect>(start: Scenario<C>, flavour: Flavour, count: u64) {
     for_each_seed(count, checker(start, flavour));
 }
 
-/// Checks the histories of seeds that have found a fault.
+/// Checks the histories of seeds that once found a bug.
 pub fn replay<C: Inspect>(target: Target<C>, flavour: Flavour, seeds: &[u64]) {
     seeds.iter().copied().for_each(checker(Scenario::on(target), flavour));
 }

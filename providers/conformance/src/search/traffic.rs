@@ -1,4 +1,4 @@
-//! Invariant 4: who reaches what of one Service, before and after one write.
+//! Invariant 4: compares which sources reach which backends of a Service before and after a write.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,12 +12,12 @@ use super::{Layout, Violation, exemptions};
 pub(super) struct Step<'a> {
     pub before: &'a [Balancer],
     pub after: &'a [Balancer],
-    /// The specs of which the cloud may still hold a part.
+    /// The specs whose settings may still be partly in the cloud.
     pub specs: &'a [Service],
-    /// Those of them that the write may have been planned for, and likewise the lists of Nodes.
+    /// The specs that the write may have been planned for. The next field has the lists of Nodes.
     pub in_flight: &'a [Service],
     pub node_lists: &'a [Vec<Arc<Node>>],
-    /// And likewise the lists of endpoints.
+    /// The lists of endpoints that the write may have been planned for.
     pub endpoints: &'a [Arc<[Endpoint]>],
     pub probes: Option<IpNet>,
     pub impact: fn(&Service, &Service) -> Impact,
@@ -31,7 +31,7 @@ fn has_port(service: &Service, port: u16) -> bool {
     service.ports.iter().any(|wanted| wanted.port == port)
 }
 
-/// An invalid Service asks for nothing.
+/// Whether the spec allows `source` on `port`. An invalid Service allows none.
 fn admits(service: &Service, port: u16, source: &str) -> bool {
     let inside = |range: &IpNet| source.parse::<IpNet>().is_ok_and(|s| range.contains(&s));
     let ranges = service.allowed_sources();
@@ -70,8 +70,9 @@ pub(super) fn mismatch(
 }
 
 impl Step<'_> {
-    /// A write cannot be called back, so it passes if it is right for any spec and any list of
-    /// Nodes that it may have been planned for. The violation is that of the newest.
+    /// A write in flight cannot be cancelled, so it passes if it is right for any spec and any list
+    /// of Nodes that it may have been planned for. Otherwise the violation for the newest is
+    /// returned.
     pub fn judge(&self) -> Result<(), Violation> {
         if self.before == self.after {
             return Ok(());
@@ -102,7 +103,7 @@ impl Step<'_> {
         Ok(())
     }
 
-    /// Whether an edit on the way to `spec` cannot avoid this cost.
+    /// Whether an edit on the way to `spec` cannot avoid this disruption.
     fn may_cost(&self, spec: &Service, cost: Impact) -> bool {
         self.specs.iter().any(|old| (self.impact)(old, spec) == cost)
     }
@@ -151,7 +152,7 @@ impl Step<'_> {
         before: &[Balancer],
         after: &[Balancer],
     ) -> Result<(), String> {
-        // What an invalid Service has, it keeps.
+        // An invalid Service keeps the listeners that it has.
         let frozen = spec.allowed_sources().is_err();
         let wanted = frozen || has_port(spec, port);
         let complete = spec.ports.iter().all(|wanted| ports(after).contains(&wanted.port));
@@ -166,8 +167,8 @@ impl Step<'_> {
             |name: &str| nodes.is_empty() || nodes.iter().any(|n| n.name == name && n.backend);
         let (old, new) = (reached(before, port), reached(after, port));
         let is_emptied = new.is_empty() && !self.may_be_emptied;
-        // A member that is a Pod goes by its address. It must leave once it terminates, even as
-        // the last one.
+        // A Pod backend is named by its IP address. It must be removed once it terminates, even if
+        // it is the last one.
         let must_stay = |name: &str| match name.parse() {
             Ok(address) => self.endpoints.iter().all(|endpoints| {
                 endpoints.iter().any(|it| it.is_target() && it.address == address)

@@ -20,7 +20,7 @@ impl Violation {
         Self { invariant, what: what.into() }
     }
 
-    /// Fails with the facts that only one of the two states has.
+    /// Fails if the two states differ, and lists the facts that only one of them has.
     pub fn unless_same(
         invariant: u8,
         expected: &BTreeSet<String>,

@@ -17,28 +17,28 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::Violation;
 use super::activity::{Activity, GATHERING, Unfinished};
 use super::api::{Api, Marks};
-use super::controllers::{Context, Duty};
+use super::controllers::{Context, NodeJob};
 use super::judge::{Foreign, Judge, SharedJudge};
 use crate::{Rig, service};
 
 /// Longer than the longest backoff, and than the longest gap between two confirming passes.
 const AT_REST: Duration = Duration::from_secs(340);
 /// Controllers that work for longer than this without a fault are not converging.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const WAIT_LIMIT: Duration = Duration::from_secs(3600);
 
-/// One way of using a cloud, such as its network load balancers.
+/// One cloud configuration to search, such as AWS with NLBs.
 pub struct Target<C> {
     /// A new rig on a paused clock.
     pub rig: fn() -> LocalBoxFuture<'static, Rig<C>>,
     /// Starts a machine.
     pub launch: fn(&C) -> Machine,
     /// Adds the annotations that each Service has.
-    pub dress: fn(&mut Service),
-    /// What this cloud cannot avoid in going from one spec to another.
+    pub add_annotations: fn(&mut Service),
+    /// The disruption that this cloud cannot avoid in a change from one spec to another.
     pub impact: fn(&Service, &Service) -> Impact,
 }
 
-/// What outlives a process, beside the cloud and the cluster.
+/// The state that survives a restart, apart from the cloud and the cluster.
 #[derive(Clone, Default)]
 struct Site {
     /// The machines that exist.
@@ -46,11 +46,11 @@ struct Site {
     launched: usize,
     /// How many of each Service's Pods have been replaced.
     rolled: BTreeMap<String, u8>,
-    /// The controllers that the flags turn on, beside the one for Services.
-    duties: Vec<Duty>,
+    /// The controllers that the flags turn on, apart from the service controller.
+    duties: Vec<NodeJob>,
 }
 
-/// A world at rest.
+/// A snapshot of an idle world.
 pub(super) struct Saved<C: Inspect> {
     cloud: C::Saved,
     cluster: Arc<Cluster>,
@@ -68,14 +68,15 @@ pub struct World<C> {
     pub rig: Rig<C>,
     pub(super) resync: Resync,
     launch: fn(&C) -> Machine,
-    dress: fn(&mut Service),
+    add_annotations: fn(&mut Service),
     site: Site,
     api: Arc<Api>,
     judge: SharedJudge,
     activity: Activity,
-    /// The running controllers, and the duties among them.
+    /// The tasks of the running controllers: the service controller, and in the next field the
+    /// others.
     services: JoinSet<()>,
-    duties: (Vec<Duty>, JoinSet<()>),
+    duties: (Vec<NodeJob>, JoinSet<()>),
 }
 
 impl<C: Inspect> World<C> {
@@ -87,7 +88,7 @@ impl<C: Inspect> World<C> {
             rig,
             resync: Resync { period: Duration::ZERO, repairs: false },
             launch: target.launch,
-            dress: target.dress,
+            add_annotations: target.add_annotations,
             site: Site::default(),
             judge,
             activity: Activity::new(),
@@ -96,8 +97,8 @@ impl<C: Inspect> World<C> {
         }
     }
 
-    /// Two Nodes, maybe a Service that never changes, and then what others own.
-    pub(super) async fn furnish(&mut self, bystander: bool, more: impl FnOnce(&C)) {
+    /// Adds two Nodes, optionally a Service that never changes, and then resources that others own.
+    pub(super) async fn add_fixtures(&mut self, bystander: bool, more: impl FnOnce(&C)) {
         (0..2).for_each(|_| self.add_node());
         if bystander {
             self.put(service("bystander", &[80]));
@@ -125,7 +126,7 @@ impl<C: Inspect> World<C> {
         }
     }
 
-    /// Takes up the saved world an hour later, and from now on judges each write.
+    /// Restores the saved world an hour later, and from then on judges each write.
     pub(super) async fn resume(
         &mut self,
         saved: &Saved<C>,
@@ -163,7 +164,7 @@ impl<C: Inspect> World<C> {
         });
     }
 
-    /// Reports a broken invariant 4 unless `holds` after each write.
+    /// Reports a violation of invariant 4 unless `holds` is true after each write.
     pub fn require(&self, what: &'static str, holds: impl Fn(&C) -> bool + Send + Sync + 'static) {
         let judge = Arc::downgrade(&self.judge);
         self.after_each_write(move |cloud, write| {
@@ -175,13 +176,13 @@ impl<C: Inspect> World<C> {
 
     /// Adds or changes a Service.
     pub fn put(&mut self, mut service: Service) {
-        (self.dress)(&mut service);
+        (self.add_annotations)(&mut service);
         self.put_as_it_is(service);
     }
 
     /// Like [`World::put`], without the target's annotations.
     pub fn put_as_it_is(&mut self, service: Service) {
-        // Only a Service that had another type can come back, and that clears its addresses.
+        // A Service regains a load balancer only after a type change, which clears its addresses.
         self.rig.edit(|cluster| {
             cluster.services.retain(|uid, old| {
                 *uid != service.uid || old.want == Want::Present || service.want == Want::Absent
@@ -203,7 +204,7 @@ impl<C: Inspect> World<C> {
         }
     }
 
-    /// Starts a machine and adds its Node, which has a pod range.
+    /// Starts a machine and adds its Node, which has a pod CIDR.
     pub fn add_node(&mut self) {
         let machine = self.outside(self.launch);
         self.judge.lock().machines.insert(machine.node_name.clone(), Instant::now());
@@ -230,7 +231,7 @@ impl<C: Inspect> World<C> {
         self.add_node();
     }
 
-    /// Ends a machine, and deletes its Node.
+    /// Terminates a machine, and deletes its Node.
     pub fn end_node(&mut self, machine: &Machine) {
         self.outside(|cloud| cloud.terminate(machine));
         self.site.machines.retain(|other| other != machine);
@@ -252,19 +253,19 @@ impl<C: Inspect> World<C> {
 
     /// Turns the route controller on.
     pub fn keep_routes(&mut self) {
-        self.site.duties.push(Duty::Routes);
+        self.site.duties.push(NodeJob::Routes);
     }
 
     /// Turns on the controller that deletes the Nodes whose instances are gone.
     pub fn check_liveness(&mut self) {
-        self.site.duties.push(Duty::Liveness);
+        self.site.duties.push(NodeJob::Liveness);
     }
 
     /// Turns the tagging controller on, with one tag that is wanted or unwanted.
     pub fn keep_tag(&mut self, wanted: bool) {
         let tag = Tags::from([("team".into(), "web".into())]);
-        self.site.duties.retain(|duty| !matches!(duty, Duty::Tag(_) | Duty::Untag(_)));
-        self.site.duties.push(if wanted { Duty::Tag(tag) } else { Duty::Untag(tag) });
+        self.site.duties.retain(|duty| !matches!(duty, NodeJob::Tag(_) | NodeJob::Untag(_)));
+        self.site.duties.push(if wanted { NodeJob::Tag(tag) } else { NodeJob::Untag(tag) });
     }
 
     /// Edits the resources of a Service as somebody else would.
@@ -314,7 +315,7 @@ impl<C: Inspect> World<C> {
         self.start(true);
     }
 
-    /// Shows the edits so far to the judge and the controllers.
+    /// Publishes the edits so far to the judge and the controllers.
     pub(super) fn publish(&mut self) {
         self.judge.lock().judge("the last operation");
         self.rig.edit(|cluster| {
@@ -335,8 +336,8 @@ impl<C: Inspect> World<C> {
         }
     }
 
-    /// Lets the controllers work until each has had an answer that is not pending, and gives the
-    /// first failure.
+    /// Runs the controllers until each has had a result that is not pending, and returns the first
+    /// failure.
     pub(super) async fn pass(&mut self) -> Result<(), String> {
         self.work_until(GATHERING).await
     }
@@ -362,7 +363,7 @@ impl<C: Inspect> World<C> {
             if is_idle && unfinished.is_empty() {
                 return Ok(());
             }
-            if is_idle || began.elapsed() > PATIENCE || self.judge.lock().violation.is_some() {
+            if is_idle || began.elapsed() > WAIT_LIMIT || self.judge.lock().violation.is_some() {
                 return Err(format!("unfinished: {unfinished:?}"));
             }
         }
@@ -373,7 +374,7 @@ impl<C: Inspect> World<C> {
         self.judge.lock().violation.clone().map_or(Ok(()), Err)
     }
 
-    /// The cloud at rest, or the first violation.
+    /// The cloud's final state, or the first violation.
     pub(super) fn state(&self) -> Result<Facts, Violation> {
         let (views, mut judge) = (self.api.services(), self.judge.lock());
         judge.judge("the last operation");

@@ -1,4 +1,4 @@
-//! One sync of one Service, from its admission to its report.
+//! One sync of one Service, from its start to its report.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,26 +11,26 @@ use tokio::time::Instant;
 use super::Reconciler;
 
 /// A sync that writes one resource this often, or fails on it this often, is not converging.
-const MOST_WRITES: u32 = 32;
-/// The same for calls of any kind. A Service shares in the reads that others cause.
-const MOST_CALLS: u32 = 2000;
+const MAX_WRITES: u32 = 32;
+/// The same limit for calls of any kind. It is higher, since reads for other Services count too.
+const MAX_CALLS: u32 = 2000;
 
-/// A Service that is due.
+/// A Service that is being synced.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Task<W> {
     /// The Service when the sync began. An edit ends the sync.
     pub service: Arc<Service>,
-    /// How much of it is due.
+    /// How much of it to reconcile.
     pub scope: Scope,
-    /// When the sync began. A read that began earlier is too old for it.
+    /// When the sync began. A read that began earlier is stale for this sync.
     pub since: Instant,
     /// The result of [`Reconciler::wanted`].
     pub wanted: W,
 }
 
 #[derive(Default)]
-struct Tally {
+struct CallCount {
     calls: u32,
     writes: u32,
     last_error: Option<Error>,
@@ -41,12 +41,12 @@ pub(super) struct Job<W> {
     pub changes: Vec<Change>,
     /// The resources on which it has failed, in order.
     failures: Vec<(String, Error)>,
-    tallies: HashMap<String, Tally>,
+    call_counts: HashMap<String, CallCount>,
     reports: UnboundedSender<(Uid, Report)>,
 }
 
 impl<W> Job<W> {
-    /// Gives `None` if the Service needs no work, and has its report.
+    /// Returns `None` if the Service needs no work. Its report has then been sent.
     pub fn admit(
         reconciler: &impl Reconciler<Wanted = W>,
         batch: &Batch,
@@ -57,8 +57,10 @@ impl<W> Job<W> {
             None => Report::unlisted(uid),
             Some(service) if service.paused => Report::paused(),
             Some(service) if !is_known(service.want, batch.scope) => {
-                let (want, scope) = (service.want, batch.scope);
-                let message = format!("this provider is too old for {want:?} with {scope:?}");
+                let want = service.want;
+                let scope = batch.scope;
+                let message =
+                    format!("this provider version does not support {want:?} with {scope:?}");
                 Report::new(Err(Error::invalid(message)))
             }
             Some(service) => {
@@ -72,7 +74,7 @@ impl<W> Job<W> {
                     task,
                     changes: Vec::new(),
                     failures: Vec::new(),
-                    tallies: HashMap::new(),
+                    call_counts: HashMap::new(),
                     reports: reports.clone(),
                 });
             }
@@ -81,8 +83,8 @@ impl<W> Job<W> {
         None
     }
 
-    /// The report that ends the job early, if its caller has left or its Service has changed. A
-    /// slow call then does not hold back the Service's next edit.
+    /// The report that ends the job early, if its caller is gone or its Service has changed. A slow
+    /// call then does not delay the Service's next edit.
     pub fn interruption(&self, cluster: &Cluster) -> Option<Report> {
         let uid = &self.task.service.uid;
         match cluster.services.get(uid) {
@@ -107,17 +109,18 @@ impl<W> Job<W> {
         self.failures.push((resource.to_owned(), error.clone()));
     }
 
-    /// Counts a call that has ended, and fails the job on a resource that never settles.
+    /// Counts a finished call, and fails the job if the resource does not converge.
     pub fn count(&mut self, resource: &str, writes: bool, result: Result<(), &Error>) {
-        let tally = self.tallies.entry(resource.to_owned()).or_default();
-        tally.calls += 1;
-        tally.writes += u32::from(writes || result.is_err());
+        let count = self.call_counts.entry(resource.to_owned()).or_default();
+        count.calls += 1;
+        count.writes += u32::from(writes || result.is_err());
         if let Err(error) = result {
-            tally.last_error = Some(error.clone());
+            count.last_error = Some(error.clone());
         }
-        if tally.writes >= MOST_WRITES || tally.calls >= MOST_CALLS {
-            let message = format!("{resource} is not as wanted after {} calls", tally.calls);
-            let error = tally.last_error.take().unwrap_or_else(|| Error::transient(message));
+        if count.writes >= MAX_WRITES || count.calls >= MAX_CALLS {
+            let message =
+                format!("{resource} has not reached the desired state after {} calls", count.calls);
+            let error = count.last_error.take().unwrap_or_else(|| Error::transient(message));
             self.fail(resource, &error);
         }
     }
@@ -136,7 +139,7 @@ fn is_known(want: Want, scope: Scope) -> bool {
     matches!((want, scope), (Want::Present | Want::Absent, Scope::Everything | Scope::Members))
 }
 
-/// A change of the status alone is no edit.
+/// Ignores a change of the status alone.
 fn is_edited(old: &Arc<Service>, new: &Arc<Service>) -> bool {
     if Arc::ptr_eq(old, new) {
         return false;

@@ -1,4 +1,4 @@
-//! Runs a [`Reconciler`]: admits Services, and gives each to the worker that owns its resources.
+//! Runs a [`Reconciler`]: gives each Service to the worker that owns its resources.
 
 mod job;
 mod pass;
@@ -18,21 +18,21 @@ use self::job::Job;
 pub use self::job::Task;
 pub use self::pass::Pass;
 pub use self::reconciler::{Next, Reconciler, Recovery, Step};
-use self::worker::{Admission, Worker};
+use self::worker::{Submission, Worker};
 
-/// The inbox of each worker that writes, by its Service. That of a shared one is under `None`.
-type Inboxes<R> = Mutex<HashMap<Option<Uid>, UnboundedSender<Admission<R>>>>;
+/// The inbox of each worker that writes, by Service. The key of the shared worker is `None`.
+type Inboxes<R> = Mutex<HashMap<Option<Uid>, UnboundedSender<Submission<R>>>>;
 
-/// [`LoadBalancers`] on a [`Reconciler`].
+/// Implements [`LoadBalancers`] with a [`Reconciler`].
 ///
 /// # Guarantees
 ///
-/// - One call at a time for each resource, and all resources at once.
-/// - A Service that arrives during a write of a shared resource joins the next one.
-/// - A Service is reported when no step is left for it and none of its calls is under way. If it
-///   is edited before that, it is reported [pending](cloud_api::State::Pending) at once, and its
-///   next sync takes over the calls that are under way.
-/// - A dry run is the same loop on a state of its own, with each write simulated.
+/// - Calls on one resource are serialised. Calls on different resources are concurrent.
+/// - A Service that arrives during a write of a shared resource joins the next write.
+/// - A Service is reported when it has no step left and no call in flight. If it is edited before
+///   that, it is reported [pending](cloud_api::State::Pending) at once, and its next sync takes
+///   over the calls in flight.
+/// - A dry run uses the same loop with a separate state, and simulates each write.
 pub struct Driver<R: Reconciler> {
     reconciler: Arc<R>,
     inboxes: Arc<Inboxes<R>>,
@@ -44,21 +44,21 @@ impl<R: Reconciler> Driver<R> {
         Self { reconciler: reconciler.into(), inboxes: Arc::default() }
     }
 
-    fn submit(&self, key: Option<Uid>, mut admission: Admission<R>) {
-        let inboxes = match admission.1.mode {
+    fn submit(&self, key: Option<Uid>, mut submission: Submission<R>) {
+        let inboxes = match submission.1.mode {
             Mode::Apply => self.inboxes.clone(),
             _ => Arc::default(),
         };
         let mut open = inboxes.lock();
         if let Some(inbox) = open.get(&key) {
-            match inbox.send(admission) {
+            match inbox.send(submission) {
                 Ok(()) => return,
-                Err(SendError(returned)) => admission = returned,
+                Err(SendError(returned)) => submission = returned,
             }
         }
-        let mut worker = Worker::new(self.reconciler.clone(), &admission.1);
+        let mut worker = Worker::new(self.reconciler.clone(), &submission.1);
         let (sender, mut inbox) = mpsc::unbounded_channel();
-        drop(sender.send(admission));
+        drop(sender.send(submission));
         open.insert(key.clone(), sender);
         drop(open);
         tokio::spawn(async move {

@@ -1,4 +1,4 @@
-//! What the step function is told, beside the state.
+//! The input of [`Reconciler::next`](super::Reconciler::next), other than the state.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -17,11 +17,11 @@ pub struct Pass<'a, W> {
     pub cluster: &'a Arc<Cluster>,
     /// Whether writes are sent or simulated.
     pub mode: Mode,
-    /// The time, so that the step function needs no clock.
+    /// The current time, so that planning needs no clock.
     pub now: Instant,
     pub(super) jobs: &'a BTreeMap<Uid, Job<W>>,
     pub(super) busy: &'a HashMap<String, Instant>,
-    /// By resource. `None` when the driver asks what all Services need.
+    /// By resource. `None` when the driver plans for all Services.
     pub(super) bisections: Option<&'a BTreeMap<String, Bisection<Uid>>>,
 }
 
@@ -31,8 +31,8 @@ impl<'a, W> Pass<'a, W> {
         self.jobs.values().map(|job| &job.task)
     }
 
-    /// Those whose changes may go into the next write of `resource`. The others keep what they
-    /// have in it.
+    /// The Services whose changes may go into the next write of `resource`. The entries of all
+    /// other Services in it must stay unchanged.
     pub fn writers(&self, resource: &str) -> Vec<&'a Task<W>> {
         let group = self.bisections.and_then(|all| all.get(resource)?.peek());
         let may_write = |(uid, job): &(&Uid, &Job<W>)| {
@@ -41,17 +41,17 @@ impl<'a, W> Pass<'a, W> {
         self.jobs.iter().filter(may_write).map(|(_, job)| &job.task).collect()
     }
 
-    /// Why the Service gets no further step on `resource` in this sync.
+    /// The error that stops the Service's steps on `resource` in this sync.
     pub fn failure(&self, uid: &Uid, resource: &str) -> Option<&'a Error> {
         self.jobs.get(uid)?.failure(resource)
     }
 
-    /// Whether a call on `resource` is under way.
+    /// Whether a call on `resource` is in flight.
     pub fn is_busy(&self, resource: &str) -> bool {
         self.busy.contains_key(resource)
     }
 
-    /// When the call on `resource` began, if one is under way.
+    /// When the call on `resource` began, if one is in flight.
     pub fn busy_since(&self, resource: &str) -> Option<Instant> {
         self.busy.get(resource).copied()
     }

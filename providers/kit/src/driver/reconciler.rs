@@ -10,11 +10,11 @@ use tokio::time::Instant;
 
 use super::{Pass, Task};
 
-/// A cloud's load balancers, as one pure step function and the calls that it asks for.
+/// A cloud's load balancers, as a pure planning function and the calls that it asks for.
 ///
-/// The driver asks [`next`](Self::next) for the steps that are safe now, sends them, folds each
-/// reply into the state, and asks again. Reads are steps too, and the state starts empty, so the
-/// path after a crash is the only path. Only [`send`](Self::send) does I/O.
+/// The driver asks [`next`](Self::next) for the steps that are safe now, sends them, applies each
+/// reply to the state, and asks again. Reads are steps too, and the state starts empty, so crash
+/// recovery uses the same code as every other sync. Only [`send`](Self::send) does I/O.
 pub trait Reconciler: Send + Sync + 'static {
     /// Whether Services share resources. If so, all that are due share one state, and one write
     /// can serve many. If not, each has a state of its own.
@@ -22,8 +22,8 @@ pub trait Reconciler: Send + Sync + 'static {
 
     /// A Service's spec in the cloud's terms, or why it is invalid.
     type Wanted: Send + Sync;
-    /// What has been observed. It lasts while any Service or call is in progress, so compare a
-    /// read's age with [`Task::since`].
+    /// What has been read from the cloud. It is kept while any Service or call is in progress, so
+    /// compare the time of a read with [`Task::since`].
     type State: Default + Send;
     /// A read or a write, with all that is needed to send it.
     type Call: Send + Sync;
@@ -33,8 +33,8 @@ pub trait Reconciler: Send + Sync + 'static {
     /// Parses a Service, once for each sync.
     fn wanted(&self, service: &Service, scope: Scope) -> Self::Wanted;
 
-    /// The steps that are safe now. It remembers nothing. It should list a step that is needed
-    /// even if the resource is busy, since that keeps the step's Services from being reported.
+    /// The steps that are safe now. It must keep no state of its own. It should list a needed step
+    /// even if the resource is busy, so that the step's Services are not reported too early.
     fn next(&self, pass: &Pass<Self::Wanted>, state: &Self::State) -> Next<Self::Call>;
 
     /// Makes the call, and waits until the cloud has finished it.
@@ -44,13 +44,13 @@ pub trait Reconciler: Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// If the cloud is sure to refuse it.
+    /// If the cloud is certain to reject the write.
     fn simulate(&self, state: &Self::State, call: &Self::Call) -> Result<Self::Reply>;
 
-    /// Notes in the state that the call is under way.
+    /// Records in the state that the call is in flight.
     fn begin(&self, _state: &mut Self::State, _call: &Self::Call) {}
 
-    /// Takes the result of a call that `began` then into the state.
+    /// Applies the result of a call to the state. `began` is when the call started.
     fn fold(
         &self,
         state: &mut Self::State,
@@ -59,7 +59,7 @@ pub trait Reconciler: Send + Sync + 'static {
         result: Result<Self::Reply>,
     );
 
-    /// What follows from a failed call.
+    /// How to handle a failed call.
     fn recovery(&self, _call: &Self::Call, _error: &Error) -> Recovery {
         Recovery::Fail
     }
@@ -111,10 +111,12 @@ pub enum Recovery {
     /// The step's Services get the error, and no further step on that resource. Their steps on
     /// other resources go on.
     Fail,
-    /// The cloud refused the content. The write is tried for fewer Services at a time, and one
-    /// that is refused alone fails. A read that `next` needs first must name the same resource.
+    /// The cloud rejected the content. The write is retried with fewer Services at a time, and a
+    /// Service fails if it is rejected on its own. If `next` needs a read first, that read must
+    /// name the same resource.
     Bisect,
-    /// Nobody fails: `fold` has taken note, as of a stale etag, and `next` knows what to do.
+    /// No Service fails: `fold` has recorded the error, such as a stale ETag, and `next` handles
+    /// it.
     Replan,
 }
 
@@ -131,8 +133,8 @@ pub struct Step<C> {
 }
 
 impl<C> Step<C> {
-    /// A read, which a dry run sends too. `resource` is any name: steps that share it are sent one
-    /// at a time, the first in [`Next::steps`] first.
+    /// A read, which a dry run sends too. `resource` is any key: steps with the same key are sent
+    /// one at a time, in the order of [`Next::steps`].
     pub fn read(
         resource: impl Into<String>,
         call: C,
@@ -159,14 +161,14 @@ impl<C> Step<C> {
         Self { writes: true, services, ..Self::read(resource, call, []) }
     }
 
-    /// Lets the step's Services be reported while it runs, unless they are [`Next::waiting`]. It
-    /// then runs on, and its result is folded.
+    /// Lets the step's Services be reported while it runs, unless they are [`Next::waiting`]. The
+    /// call continues, and its result is still applied to the state.
     #[must_use]
     pub fn background(self) -> Self {
         Self { background: true, ..self }
     }
 
-    /// Holds the step back until `time`, as for a poll. Its resource stays free until then.
+    /// Delays the step until `time`, as for polling. Its resource is not busy until then.
     #[must_use]
     pub fn not_before(self, time: Instant) -> Self {
         Self { not_before: Some(time), ..self }
@@ -178,19 +180,19 @@ impl<C> Step<C> {
     }
 }
 
-/// The answer of [`Reconciler::next`].
+/// The result of [`Reconciler::next`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Next<C> {
     /// The steps that are safe now.
     pub steps: Vec<Step<C>>,
-    /// Services without a step, which wait for the steps of others. They are reported when no
-    /// call is under way.
+    /// Services without a step, which wait for the steps of others. They are reported when no call
+    /// is in flight.
     pub waiting: BTreeSet<Uid>,
     /// When to ask again, even if no call has ended by then.
     pub wake_at: Option<Instant>,
-    /// Reports that fell out of the planning. For these Services [`Reconciler::report`] is not
-    /// asked. Like any other, such a report is used only if no step is left for its Service.
+    /// Reports that planning has already produced. [`Reconciler::report`] is not called for these
+    /// Services. Like any report, one is used only if its Service has no step left.
     pub reports: BTreeMap<Uid, Report>,
 }
 

@@ -1,4 +1,4 @@
-//! The loop: plan, send, fold, and report.
+//! The worker loop: plan, send the calls, apply their results, and report.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -16,14 +16,14 @@ use super::job::Job;
 use super::{Pass, Reconciler, Recovery, Step};
 use crate::bisection::Bisection;
 
-/// How often the cluster is looked at for changes while calls are under way.
+/// How often the cluster is polled for changes while calls are in flight.
 const CLUSTER_POLL: Duration = Duration::from_millis(200);
 /// How many Services a span names.
-const NAMED: usize = 3;
+const MAX_NAMES_IN_SPAN: usize = 3;
 
 /// Jobs for a worker, and the batch that they came from.
-pub(super) type Admission<R> = (Vec<Job<<R as Reconciler>::Wanted>>, Arc<Batch>);
-type Ended<R> = (Step<<R as Reconciler>::Call>, Instant, Result<<R as Reconciler>::Reply>);
+pub(super) type Submission<R> = (Vec<Job<<R as Reconciler>::Wanted>>, Arc<Batch>);
+type FinishedCall<R> = (Step<<R as Reconciler>::Call>, Instant, Result<<R as Reconciler>::Reply>);
 
 pub(super) struct Worker<R: Reconciler> {
     reconciler: Arc<R>,
@@ -32,12 +32,12 @@ pub(super) struct Worker<R: Reconciler> {
     fence: Fence,
     state: R::State,
     jobs: BTreeMap<Uid, Job<R::Wanted>>,
-    calls: FuturesUnordered<BoxFuture<'static, Ended<R>>>,
+    calls: FuturesUnordered<BoxFuture<'static, FinishedCall<R>>>,
     /// The resources of those calls, each with the call's start.
     busy: HashMap<String, Instant>,
-    /// When a step that was held back is due.
+    /// When the next delayed step is due.
     wake_at: Option<Instant>,
-    /// How many of those calls are for each Service, whichever of its syncs they came from.
+    /// The number of calls in flight for each Service, including those of its earlier syncs.
     calls_for: HashMap<Uid, usize>,
     bisections: BTreeMap<String, Bisection<Uid>>,
 }
@@ -60,10 +60,10 @@ impl<R: Reconciler> Worker<R> {
     }
 
     /// Works until no job and no call is left.
-    pub async fn drain(&mut self, inbox: &mut UnboundedReceiver<Admission<R>>) {
+    pub async fn drain(&mut self, inbox: &mut UnboundedReceiver<Submission<R>>) {
         loop {
-            while let Ok(admission) = inbox.try_recv() {
-                self.admit(admission);
+            while let Ok(submission) = inbox.try_recv() {
+                self.admit(submission);
             }
             let cluster = self.live.now();
             self.advance(&cluster);
@@ -79,11 +79,11 @@ impl<R: Reconciler> Worker<R> {
             tokio::select! {
                 biased;
                 Some(ended) = self.calls.next() => self.fold(ended),
-                Some(admission) = inbox.recv() => self.admit(admission),
+                Some(submission) = inbox.recv() => self.admit(submission),
                 () = sleep_until(self.wake_at.unwrap_or_else(Instant::now)), if self.wake_at.is_some() => {}
                 () = sleep(CLUSTER_POLL).then(|()| changed) => {}
             }
-            // Calls that end together are planned for together.
+            // Apply all calls that have finished before planning again, so that they share a batch.
             tokio::task::yield_now().await;
             while let Some(Some(ended)) = self.calls.next().now_or_never() {
                 self.fold(ended);
@@ -91,7 +91,7 @@ impl<R: Reconciler> Worker<R> {
         }
     }
 
-    fn admit(&mut self, (jobs, batch): Admission<R>) {
+    fn admit(&mut self, (jobs, batch): Submission<R>) {
         self.live = batch.cluster.clone();
         self.jobs.extend(jobs.into_iter().map(|job| (job.task.service.uid.clone(), job)));
     }
@@ -127,7 +127,7 @@ impl<R: Reconciler> Worker<R> {
             awaited.flat_map(|step| step.services.keys().cloned()).collect();
         self.bisect(cluster);
         for step in steps {
-            // On a resource that is being bisected, the merged step has to wait.
+            // While a resource is being bisected, the write for all Services has to wait.
             if !self.bisections.contains_key(&step.resource) {
                 self.start(step);
             }
@@ -152,7 +152,7 @@ impl<R: Reconciler> Worker<R> {
         }
     }
 
-    /// The step, unless all of its Services have left or have failed on its resource.
+    /// The step, unless all of its Services have finished or have failed on its resource.
     fn allowed(&self, mut step: Step<R::Call>) -> Option<Step<R::Call>> {
         step.services.retain(|uid, _| {
             self.jobs.get(uid).is_some_and(|job| job.failure(&step.resource).is_none())
@@ -197,7 +197,8 @@ impl<R: Reconciler> Worker<R> {
             .then(|| self.reconciler.simulate(&self.state, &step.call));
         self.reconciler.begin(&mut self.state, &step.call);
         let span = tracing::error_span!("sync", service = %self.names(&step));
-        let (reconciler, fence) = (self.reconciler.clone(), self.fence.clone());
+        let reconciler = self.reconciler.clone();
+        let fence = self.fence.clone();
         let call = async move {
             let result = match (simulated, fence.check()) {
                 (Some(result), _) => result,
@@ -211,14 +212,15 @@ impl<R: Reconciler> Worker<R> {
 
     fn names(&self, step: &Step<R::Call>) -> String {
         let jobs = step.services.keys().filter_map(|uid| self.jobs.get(uid));
-        let named: Vec<_> = jobs.take(NAMED).map(|job| job.task.service.to_string()).collect();
+        let named: Vec<_> =
+            jobs.take(MAX_NAMES_IN_SPAN).map(|job| job.task.service.to_string()).collect();
         match step.services.len() - named.len() {
             0 => named.join(","),
             more => format!("{} and {more} more", named.join(",")),
         }
     }
 
-    fn fold(&mut self, (step, began, result): Ended<R>) {
+    fn fold(&mut self, (step, began, result): FinishedCall<R>) {
         let Step { resource, call, writes, background, services, .. } = step;
         let error = result.as_ref().err().cloned();
         self.reconciler.fold(&mut self.state, &call, began, result);
@@ -258,7 +260,7 @@ impl<R: Reconciler> Worker<R> {
             }
             Recovery::Bisect | Recovery::Fail => {
                 for uid in &uids {
-                    // A call that was planned for an earlier spec says nothing about this one.
+                    // A call that was planned for an older spec must not fail the current sync.
                     if let Some(job) = self.jobs.get_mut(uid).filter(|j| j.task.since <= began) {
                         job.fail(resource, error);
                     }

@@ -190,7 +190,7 @@ async fn a_write_that_never_takes_effect_ends_in_an_error() {
     let reports = rig.sync(rig.batch("default", &["lost"])).await;
 
     let error = reports["lost"].state.clone().unwrap_err();
-    assert_eq!(error.to_string(), "default is not as wanted after 32 calls");
+    assert_eq!(error.to_string(), "default has not reached the desired state after 32 calls");
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,4 +1,4 @@
-//! The throttle, the retry and the shared read.
+//! Rate limiting, retries and shared reads.
 
 use std::time::Duration;
 

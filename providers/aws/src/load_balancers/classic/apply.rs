@@ -13,14 +13,14 @@ use crate::load_balancers::attributes::{self as name, Attributes};
 use crate::load_balancers::probe::Probe;
 use crate::load_balancers::spec::Listener;
 
-/// Sends the write of the load balancer `name`, and completes it with what AWS answers.
+/// Sends the write for the load balancer `name`, and fills in what AWS returns.
 pub(in crate::load_balancers) async fn apply(
     account: &Account,
     name: &str,
     write: &mut Write,
 ) -> Result<()> {
     let api = &account.apis.elb;
-    // Every call names the load balancer, and all but one have nothing to tell.
+    // Every call takes the load balancer's name, and only the create returns anything that we need.
     macro_rules! call {
         ($operation:literal, $method:ident $($rest:tt)*) => {
             api.call($operation, |c| c.$method().load_balancer_name(name)$($rest)*.send()).await
@@ -28,7 +28,8 @@ pub(in crate::load_balancers) async fn apply(
     }
     match write {
         Write::Create { lb, tags: wanted } => {
-            let (listeners, tags) = (listeners(&lb.listeners)?, tags(wanted)?);
+            let listeners = listeners(&lb.listeners)?;
+            let tags = tags(wanted)?;
             let made = call!(
                 "CreateLoadBalancer",
                 create_load_balancer
@@ -128,7 +129,8 @@ pub(in crate::load_balancers) async fn apply(
             register(account, ids, send).await
         }
         Write::Deregister(ids) => {
-            // ELB refuses the whole call for an instance that has left it by ending.
+            // ELB rejects the whole call if one instance was already deregistered by its
+            // termination.
             let send = |ids: Vec<String>| async move {
                 call!(
                     "DeregisterInstancesFromLoadBalancer",

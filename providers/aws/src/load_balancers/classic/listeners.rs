@@ -1,18 +1,18 @@
-//! Decides on the listeners of a classic load balancer, and on their policies.
+//! Plans the listeners of a classic load balancer, and their policies.
 
 use std::collections::BTreeSet;
 
 use cloud_api::{Action, Change};
 
 use super::model::{Classic, Policy, Write};
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::spec::{Listener, Spec};
 use crate::load_balancers::steps::{Plan, Stage, Write::Classic as Do, listed};
 
 const PROXY_POLICY: &str = "k8s-proxyprotocol-enabled";
 
-pub(super) fn creation(facts: &Facts, listener: &Listener) -> Change {
-    facts
+pub(super) fn creation(input: &PlanInput, listener: &Listener) -> Change {
+    input
         .listener_change(Action::Create, listener.port)
         .field("Protocol", "", &listener.protocol)
         .field("InstanceProtocol", "", &listener.node_protocol)
@@ -28,8 +28,8 @@ fn same(a: &Listener, b: &Listener) -> bool {
     folded(a) == folded(b)
 }
 
-/// A listener cannot be edited, so one that changes is deleted just before it is made again.
-pub(super) fn plan(facts: &Facts, spec: &Spec, lb: &Classic, plan: &mut Plan) {
+/// A listener cannot be edited, so one that changes is deleted just before it is recreated.
+pub(super) fn plan(input: &PlanInput, spec: &Spec, lb: &Classic, plan: &mut Plan) {
     let new: Vec<_> = spec
         .listeners
         .iter()
@@ -44,18 +44,18 @@ pub(super) fn plan(facts: &Facts, spec: &Spec, lb: &Classic, plan: &mut Plan) {
         };
         new.iter().any(clashes)
     });
-    for (stage, going) in [(Stage::Vacate, in_the_way), (Stage::Leave, spare)] {
+    for (stage, going) in [(Stage::RemoveConflicting, in_the_way), (Stage::Deregister, spare)] {
         let ports: Vec<_> = going.iter().map(|listener| listener.port).collect();
         let changes: Vec<_> =
-            ports.iter().map(|&p| facts.listener_change(Action::Delete, p)).collect();
+            ports.iter().map(|&p| input.listener_change(Action::Delete, p)).collect();
         if !ports.is_empty() {
             plan.add(stage, Do(Write::Unlisten(ports)), changes);
         }
     }
-    tls_policy(facts, spec, lb, &new, plan);
-    proxy_policy(facts, spec, lb, plan);
+    tls_policy(input, spec, lb, &new, plan);
+    proxy_policy(input, spec, lb, plan);
     if !new.is_empty() {
-        let changes: Vec<_> = new.iter().map(|new| creation(facts, new)).collect();
+        let changes: Vec<_> = new.iter().map(|new| creation(input, new)).collect();
         plan.add(Stage::Listen, Do(Write::Listen(new)), changes);
     }
 }
@@ -67,7 +67,7 @@ fn create(lb: &Classic, policy: Policy, plan: &mut Plan) {
     }
 }
 
-fn tls_policy(facts: &Facts, spec: &Spec, lb: &Classic, new: &[Listener], plan: &mut Plan) {
+fn tls_policy(input: &PlanInput, spec: &Spec, lb: &Classic, new: &[Listener], plan: &mut Plan) {
     let Some(reference) = &spec.tls.policy else { return };
     let name = format!("k8s-SSLNegotiationPolicy-{reference}");
     let mut needed = false;
@@ -78,9 +78,13 @@ fn tls_policy(facts: &Facts, spec: &Spec, lb: &Classic, new: &[Listener], plan: 
             needed = true;
             let sticky = old.iter().filter(|policy| !lb.policies.contains(policy));
             let names: Vec<_> = sticky.chain([&name]).cloned().collect();
-            let change = facts.listener_change(Action::Update, listener.port);
+            let change = input.listener_change(Action::Update, listener.port);
             let change = change.field("PolicyNames", listed(old), listed(&names));
-            plan.add(Stage::Bind, Do(Write::SetListenerPolicies(listener.port, names)), [change]);
+            plan.add(
+                Stage::SetPolicies,
+                Do(Write::SetListenerPolicies(listener.port, names)),
+                [change],
+            );
         }
     }
     if needed {
@@ -89,7 +93,7 @@ fn tls_policy(facts: &Facts, spec: &Spec, lb: &Classic, new: &[Listener], plan: 
     }
 }
 
-fn proxy_policy(facts: &Facts, spec: &Spec, lb: &Classic, plan: &mut Plan) {
+fn proxy_policy(input: &PlanInput, spec: &Spec, lb: &Classic, plan: &mut Plan) {
     let used: BTreeSet<_> = spec.listeners.iter().map(|listener| listener.node_port).collect();
     for port in used.iter().chain(lb.backend_policies.keys()).collect::<BTreeSet<_>>() {
         let old = lb.backend_policies.get(port).cloned().unwrap_or_default();
@@ -99,19 +103,20 @@ fn proxy_policy(facts: &Facts, spec: &Spec, lb: &Classic, plan: &mut Plan) {
             names.retain(|name| name != PROXY_POLICY);
             names.extend(wanted.then(|| PROXY_POLICY.to_owned()));
             let change =
-                Change::new(Action::Update, "backend port", format!("{port} of {}", facts.name));
+                Change::new(Action::Update, "backend port", format!("{port} of {}", input.name));
             let change = change.field("PolicyNames", listed(old), listed(&names));
-            // A port that is given up keeps its header for as long as it has a listener.
+            // A port that is being removed keeps its PROXY header for as long as it has a listener.
             let stage = match lb.listeners.iter().any(|listener| listener.node_port == *port) {
                 _ if !used.contains(port) => Stage::Detach,
                 true => Stage::Prepare,
-                false => Stage::Bind,
+                false => Stage::SetPolicies,
             };
             plan.add(stage, Do(Write::SetBackendPolicies(*port, names)), [change]);
         }
     }
     if spec.proxy_protocol {
-        let (name, attribute) = (PROXY_POLICY.into(), ("ProxyProtocol", "true".into()));
+        let name = PROXY_POLICY.into();
+        let attribute = ("ProxyProtocol", "true".into());
         create(lb, Policy { name, kind: "ProxyProtocolPolicyType", attribute }, plan);
     }
 }

@@ -6,8 +6,8 @@ use cloud_api::Tags;
 
 use crate::load_balancers::attributes::Attributes;
 use crate::load_balancers::members::Ids;
+use crate::load_balancers::observed::ObservedState;
 use crate::load_balancers::probe::Probe;
-use crate::load_balancers::seen::Seen;
 use crate::load_balancers::spec::Listener;
 
 #[derive(Clone, Debug, Default)]
@@ -34,7 +34,7 @@ pub(in crate::load_balancers) struct Policy {
     pub attribute: (&'static str, String),
 }
 
-/// `trusted` are the groups from which the Nodes admitted the load balancer before the write.
+/// `trusted` are the load balancer's security groups that the Nodes allowed before the write.
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) enum Write {
     Create {
@@ -81,27 +81,27 @@ impl Write {
         }
     }
 
-    pub(in crate::load_balancers) fn fold(&self, seen: &mut Seen) {
+    pub(in crate::load_balancers) fn fold(&self, observed: &mut ObservedState) {
         match self {
             Self::Create { lb, tags } => {
-                if seen.classic.as_ref().is_none_or(|old| old.hostname != lb.hostname) {
-                    seen.classic = Some((**lb).clone());
+                if observed.classic.as_ref().is_none_or(|old| old.hostname != lb.hostname) {
+                    observed.classic = Some((**lb).clone());
                 }
-                Self::Listen(lb.listeners.clone()).fold(seen);
-                seen.tags.get_or_insert_default().extend(tags.clone());
+                Self::Listen(lb.listeners.clone()).fold(observed);
+                observed.tags.get_or_insert_default().extend(tags.clone());
             }
             Self::Delete { trusted } => {
-                seen.former.groups.extend(trusted.clone());
-                seen.classic = None;
-                seen.attributes = None;
-                seen.tags = None;
+                observed.former.groups.extend(trusted.clone());
+                observed.classic = None;
+                observed.attributes = None;
+                observed.tags = None;
             }
-            Self::SetGroups { trusted, .. } => seen.former.groups.extend(trusted.clone()),
-            Self::Tag(new) => seen.tags.iter_mut().for_each(|tags| tags.extend(new.clone())),
-            Self::SetAttributes(all) => seen.attributes = Some(all.clone()),
+            Self::SetGroups { trusted, .. } => observed.former.groups.extend(trusted.clone()),
+            Self::Tag(new) => observed.tags.iter_mut().for_each(|tags| tags.extend(new.clone())),
+            Self::SetAttributes(all) => observed.attributes = Some(all.clone()),
             _ => {}
         }
-        let Some(lb) = &mut seen.classic else { return };
+        let Some(lb) = &mut observed.classic else { return };
         match self {
             Self::SetGroups { groups, .. } => lb.groups.clone_from(groups),
             Self::AttachSubnets(ids) => {

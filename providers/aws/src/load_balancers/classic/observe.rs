@@ -57,7 +57,7 @@ fn listener(listener: &elb::Listener) -> Listener {
     }
 }
 
-/// Takes a target such as `HTTP:30080/healthz` apart.
+/// Parses a health check, whose target looks like `HTTP:30080/healthz`.
 pub(in crate::load_balancers) fn probe(check: &elb::HealthCheck) -> Probe {
     let (protocol, rest) = check.target.split_once(':').unwrap_or_default();
     let (port, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
@@ -81,7 +81,8 @@ pub(in crate::load_balancers) async fn attributes(
         c.describe_load_balancer_attributes().load_balancer_name(balancer).send()
     });
     let Some(all) = call.await?.load_balancer_attributes else { return Ok(Attributes::new()) };
-    let (log, draining) = (all.access_log(), all.connection_draining());
+    let log = all.access_log();
+    let draining = all.connection_draining();
     let flag = |on: Option<bool>| Some(on.unwrap_or_default().to_string());
     let number = |number: Option<i32>| number.map(|number| number.to_string());
     let values = [

@@ -1,4 +1,4 @@
-//! Decides what to change on a classic load balancer.
+//! Plans the changes to a classic load balancer.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use cloud_api::{Action, Change, Impact, Part, Result};
 
 use super::listeners;
 use super::model::{Classic, Write};
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::probe::Probe;
 use crate::load_balancers::spec::{Kind, Spec};
 use crate::load_balancers::steps::{Plan, Stage, Write::Classic as Do, listed};
@@ -16,42 +16,47 @@ use crate::load_balancers::{attributes, members, names, node_rules, own_group};
 /// The most security groups that a load balancer can have.
 const MAX_GROUPS: usize = 5;
 
-pub(in crate::load_balancers) fn ensure(facts: &Facts, spec: &Spec, plan: &mut Plan) -> Result<()> {
-    let existing = facts.seen.classic.as_ref();
+pub(in crate::load_balancers) fn ensure(
+    input: &PlanInput,
+    spec: &Spec,
+    plan: &mut Plan,
+) -> Result<()> {
+    let existing = input.observed.classic.as_ref();
     let internal = existing.map_or(spec.exposure.internal, |lb| lb.internal);
     let attached = existing.map_or(&[][..], |lb| &lb.subnets);
     let subnets =
-        subnets::choose(facts.site, &facts.seen.subnets, &spec.subnets, internal, attached)?;
-    let new_tags = facts.new_tags(spec);
-    let groups = own_group::attachable(facts, spec, &new_tags, plan)?;
+        subnets::choose(input.site, &input.observed.subnets, &spec.subnets, internal, attached)?;
+    let new_tags = input.new_tags(spec);
+    let groups = own_group::attachable(input, spec, &new_tags, plan)?;
     if !spec.groups.is_empty() {
-        facts.cannot_restrict(spec, own_group::USERS_GROUPS, plan);
+        input.cannot_restrict(spec, own_group::USERS_GROUPS, plan);
     }
     let fresh;
     let lb = match existing {
         Some(lb) => {
-            facts.check_scheme(spec, lb.internal, plan);
-            attach_groups(facts, lb, &groups, plan);
-            move_subnets(facts, lb, &subnets, plan);
+            input.check_scheme(spec, lb.internal, plan);
+            attach_groups(input, lb, &groups, plan);
+            move_subnets(input, lb, &subnets, plan);
             if !new_tags.is_empty() {
-                let change = facts.retagging(&facts.name, &new_tags);
+                let change = input.tag_change(&input.name, &new_tags);
                 plan.add(Stage::Tag, Do(Write::Tag(new_tags)), [change]);
             }
             lb
         }
         None => {
             let subnets: Vec<_> = subnets.iter().map(|subnet| subnet.id.clone()).collect();
-            let change = facts.creation(spec, &subnets, &groups);
-            let said = spec.listeners.iter().map(|listener| listeners::creation(facts, listener));
-            let tags = names::tags(facts.site, facts.service, &spec.user_tags);
-            let (groups, listeners) = (groups.clone(), spec.listeners.clone());
+            let change = input.creation(spec, &subnets, &groups);
+            let said = spec.listeners.iter().map(|listener| listeners::creation(input, listener));
+            let tags = names::tags(input.site, input.service, &spec.user_tags);
+            let groups = groups.clone();
+            let listeners = spec.listeners.clone();
             fresh = Classic { internal, subnets, groups, listeners, ..Classic::default() };
             let write = Write::Create { lb: Box::new(fresh.clone()), tags };
-            plan.add(Stage::Make, Do(write), [change].into_iter().chain(said));
+            plan.add(Stage::Create, Do(write), [change].into_iter().chain(said));
             &fresh
         }
     };
-    if let Some((mut all, changed, change)) = facts.attribute_changes(spec) {
+    if let Some((mut all, changed, change)) = input.attribute_changes(spec) {
         let logs = spec.attributes.get(attributes::LOG).is_some_and(|on| on == "true");
         all.retain(|name, value| {
             !value.is_empty()
@@ -66,83 +71,84 @@ pub(in crate::load_balancers) fn ensure(facts: &Facts, spec: &Spec, plan: &mut P
         let change = match existing.filter(|lb| lb.probe != Probe::default()) {
             Some(_) => lb.probe.compare(
                 &probe,
-                Change::new(Action::Update, "health check of", &facts.name).part(Part::Probe),
+                Change::new(Action::Update, "health check of", &input.name).part(Part::Probe),
             ),
-            None => Change::new(Action::Create, "health check of", &facts.name)
+            None => Change::new(Action::Create, "health check of", &input.name)
                 .part(Part::Probe)
                 .field("Target", "", target(&probe)),
         };
         plan.add(Stage::Configure, Do(Write::SetProbe(probe)), [change]);
     }
-    listeners::plan(facts, spec, lb, plan);
-    move_members(facts, lb, plan);
-    node_rules::for_classic(facts, Some(&groups), plan);
+    listeners::plan(input, spec, lb, plan);
+    plan_members(input, lb, plan);
+    node_rules::for_classic(input, Some(&groups), plan);
     Ok(())
 }
 
-/// A probe as classic load balancers spell it.
+/// The health check target in a CLB's format, such as `HTTP:30080/healthz`.
 pub(super) fn target(probe: &Probe) -> String {
     format!("{}:{}{}", probe.protocol, probe.port_text(), probe.path)
 }
 
-pub(in crate::load_balancers) fn follow_nodes(facts: &Facts, plan: &mut Plan) {
-    if let Some(lb) = &facts.seen.classic {
-        move_members(facts, lb, plan);
-        node_rules::for_classic(facts, None, plan);
+pub(in crate::load_balancers) fn sync_members(input: &PlanInput, plan: &mut Plan) {
+    if let Some(lb) = &input.observed.classic {
+        plan_members(input, lb, plan);
+        node_rules::for_classic(input, None, plan);
     }
 }
 
-pub(in crate::load_balancers) fn delete(facts: &Facts, plan: &mut Plan) {
-    if let Some(lb) = &facts.seen.classic {
-        let write = Write::Delete { trusted: node_rules::trusted(facts) };
-        plan.add(Stage::Leave, Do(write), [facts.deletion(Kind::Classic, &lb.hostname)]);
+pub(in crate::load_balancers) fn delete(input: &PlanInput, plan: &mut Plan) {
+    if let Some(lb) = &input.observed.classic {
+        let write = Write::Delete { trusted: node_rules::trusted(input) };
+        plan.add(Stage::Deregister, Do(write), [input.deletion(Kind::Classic, &lb.hostname)]);
     }
 }
 
-fn move_members(facts: &Facts, lb: &Classic, plan: &mut Plan) {
-    let moves = facts.backends.map(|b| b.moves(&lb.members, false)).unwrap_or_default();
+fn plan_members(input: &PlanInput, lb: &Classic, plan: &mut Plan) {
+    let moves = input.backends.map(|b| b.moves(&lb.members, false)).unwrap_or_default();
     plan.recheck_members(moves.recheck);
     if !moves.join.is_empty() {
-        let change = members::change(Action::Create, &facts.name, &moves.join);
-        plan.add(Stage::Join, Do(Write::Register(moves.join)), [change]);
+        let change = members::change(Action::Create, &input.name, &moves.join);
+        plan.add(Stage::Register, Do(Write::Register(moves.join)), [change]);
     }
     let may_leave = !moves.expects_more || moves.leave != lb.members;
     if may_leave && !moves.leave.is_empty() {
-        let change = members::change(Action::Delete, &facts.name, &moves.leave);
-        plan.add(Stage::Leave, Do(Write::Deregister(moves.leave)), [change]);
+        let change = members::change(Action::Delete, &input.name, &moves.leave);
+        plan.add(Stage::Deregister, Do(Write::Deregister(moves.leave)), [change]);
     }
 }
 
-/// The old groups stay attached until the Nodes admit the new ones.
-fn attach_groups(facts: &Facts, lb: &Classic, wanted: &[String], plan: &mut Plan) {
-    let (old, new) = (BTreeSet::from_iter(&lb.groups), BTreeSet::from_iter(wanted));
+/// The old security groups stay attached until the Nodes allow the new ones.
+fn attach_groups(input: &PlanInput, lb: &Classic, wanted: &[String], plan: &mut Plan) {
+    let old = BTreeSet::from_iter(&lb.groups);
+    let new = BTreeSet::from_iter(wanted);
     let both: Vec<_> = old.union(&new).map(|id| (*id).clone()).collect();
-    let change = facts.regrouping(Kind::Classic, &lb.groups, wanted);
-    let set = |groups| Do(Write::SetGroups { groups, trusted: node_rules::trusted(facts) });
+    let change = input.security_group_change(Kind::Classic, &lb.groups, wanted);
+    let set = |groups| Do(Write::SetGroups { groups, trusted: node_rules::trusted(input) });
     if old.is_subset(&new) && old != new {
-        plan.add(Stage::Make, set(both), [change]);
+        plan.add(Stage::Create, set(both), [change]);
     } else if old != new {
         if !new.is_subset(&old) && both.len() <= MAX_GROUPS {
-            plan.add(Stage::Make, set(both), []);
+            plan.add(Stage::Create, set(both), []);
         }
         plan.add(Stage::Detach, set(wanted.to_vec()), [change]);
     }
 }
 
-/// New zones come first. A zone takes one subnet only, so zones that swap theirs do so in turn.
-fn move_subnets(facts: &Facts, lb: &Classic, wanted: &[&Subnet], plan: &mut Plan) {
+/// New zones are attached first. A zone can have only one subnet, so swaps go one zone at a time.
+fn move_subnets(input: &PlanInput, lb: &Classic, wanted: &[&Subnet], plan: &mut Plan) {
     let in_zone = |zone: &String| {
-        let attached = facts.seen.subnets.iter().filter(|old| lb.subnets.contains(&old.id));
+        let attached = input.observed.subnets.iter().filter(|old| lb.subnets.contains(&old.id));
         attached.filter(|old| old.zone == *zone).map(|old| old.id.clone()).next()
     };
     let new: Vec<_> = wanted.iter().filter(|subnet| !lb.subnets.contains(&subnet.id)).collect();
     let free: Vec<_> =
         new.iter().filter(|s| in_zone(&s.zone).is_none()).map(|s| s.id.clone()).collect();
-    let change = Change::new(Action::Update, Kind::Classic.to_string(), &facts.name);
+    let change = Change::new(Action::Update, Kind::Classic.to_string(), &input.name);
     if !free.is_empty() {
         let change =
             change.field("Subnets", listed(&lb.subnets), listed(lb.subnets.iter().chain(&free)));
-        return plan.add(Stage::Make, Do(Write::AttachSubnets(free)), [change]);
+        return plan.add(Stage::Create, Do(Write::AttachSubnets(free)), [change]);
     }
     let unwanted = lb.subnets.iter().filter(|id| wanted.iter().all(|subnet| subnet.id != **id));
     let leaving: Vec<_> = match new.first() {
@@ -159,7 +165,7 @@ fn move_subnets(facts: &Facts, lb: &Classic, wanted: &[&Subnet], plan: &mut Plan
     } else if !leaving.is_empty() {
         let change = change.field("Subnets", listed(&lb.subnets), staying);
         plan.add(
-            Stage::Make,
+            Stage::Create,
             Do(Write::DetachSubnets(leaving)),
             [change.impact(Impact::InterruptsTraffic)],
         );

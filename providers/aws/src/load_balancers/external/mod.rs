@@ -3,7 +3,7 @@
 //! They get network load balancers from the same planner as all others, under that controller's
 //! names, tags and defaults. So either controller can take over from the other.
 
-mod bare_rules;
+mod cidr_rules;
 mod groups;
 mod names;
 mod node_rules;
@@ -14,11 +14,11 @@ use cloud_api::{Annotations, Bindings, Cluster, OtherController, Service, Want};
 
 pub(super) use self::groups::{attachable, check_creation, release, release_backend_group};
 pub(super) use self::names::{balancer_name, name_in_hostname, stack_of, tags, target_group_name};
-pub(super) use self::node_rules::{admit_on_nodes, nodes_of_pods};
+pub(super) use self::node_rules::{allow_on_nodes, nodes_of_pods};
 pub(super) use self::settings::{
-    External, attributes, complete_target_attributes, lifted_protection, shares_its_targets,
+    External, attributes, complete_target_attributes, disabled_protection, shares_its_targets,
 };
-pub(super) use self::stacks::{Neighbours, Stacks};
+pub(super) use self::stacks::{Neighbours, StackTagCache};
 use super::annotations::{TARGET_TYPE, TYPE};
 use crate::config::Config;
 
@@ -57,8 +57,8 @@ pub(super) fn has_ip_targets(service: &Service) -> bool {
             || annotations.text(&TARGET_TYPE) == Some("ip"))
 }
 
-/// The stack tag of the resources that are the Service's. It holds no UID, so they pass from a
-/// deleted Service to a new one of its name.
+/// The stack tag of the Service's resources. It holds no UID, so the resources of a deleted Service
+/// pass to a new one with the same name.
 pub(super) fn stack(config: &Config, cluster: &Cluster, service: &Service) -> Option<String> {
     let is_successor = |other: &Service| {
         (&other.namespace, &other.name) == (&service.namespace, &service.name)

@@ -1,4 +1,5 @@
-//! The names and tags that aws-load-balancer-controller gives. Its `--cluster-name` is our cluster ID.
+//! The names and tags that aws-load-balancer-controller uses. Its `--cluster-name` is our cluster
+//! ID.
 
 use cloud_api::{Service, Tags};
 use sha2::{Digest, Sha256};
@@ -60,7 +61,8 @@ pub(in crate::load_balancers) fn target_group_name(
     group: &TargetGroup,
 ) -> String {
     let TargetGroup { port, protocol, probe, .. } = group;
-    let (cluster, uid) = (&site.cluster.id, &service.uid);
+    let cluster = &site.cluster.id;
+    let uid = &service.uid;
     let kind = if group.has_ip_targets { "ip" } else { "instance" };
     let service_port = group.service_port.unwrap_or_default();
     let probe = format!("{}{}", probe.protocol, probe.interval);

@@ -1,26 +1,26 @@
-//! The rules in the Nodes' groups that admit the external load balancers.
+//! The rules in the Nodes' security groups that allow the external NLBs.
 //!
-//! One rule admits all traffic from the backend group, so Services have no ports to agree on. Only
-//! load balancers are in that group, and they send only to their targets. Where
-//! aws-load-balancer-controller has left a narrower rule that is enough, that is taken over instead.
+//! One rule allows all traffic from the backend group, so Services need not coordinate ports. Only
+//! load balancers are in that group, and they send only to their targets. If
+//! aws-load-balancer-controller has left a narrower rule that is enough, that one is adopted.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use cloud_api::{Action, Cluster, Node, Service};
 
-use super::{bare_rules, groups};
+use super::{cidr_rules, groups};
 use crate::instances::Machine;
 use crate::load_balancers::groups::{Group, Rule, RuleEdit, Rules, Source};
 use crate::load_balancers::network::{self, Network};
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::spec::{Spec, transports};
 use crate::load_balancers::steps::{Plan, Stage};
 use crate::load_balancers::{members, node_rules};
 
 /// The description of our rules.
 pub(super) const OURS: &str = "cloud-controller/external-load-balancers";
-/// That controller revokes the rules with this description that none of its bindings needs.
+/// aws-load-balancer-controller revokes rules with this description that no binding needs.
 pub(super) const THEIRS: &str = "elbv2.k8s.aws/targetGroupBinding=shared";
 
 /// The Nodes of the Pods that should be targets.
@@ -38,23 +38,23 @@ pub(in crate::load_balancers) fn nodes_of_pods<'a>(
         .collect()
 }
 
-/// One group for each machine that has a target.
-fn hosts<'a>(facts: &Facts<'a>, plan: &mut Plan) -> Vec<&'a Group> {
+/// One security group for each instance that has a target.
+fn host_groups<'a>(input: &PlanInput<'a>, plan: &mut Plan) -> Vec<&'a Group> {
     let mut machines: Vec<Arc<Machine>> =
-        facts.backends.map(|backends| backends.machines.clone()).unwrap_or_default();
-    for node in nodes_of_pods(facts.cluster, facts.service) {
-        let listed = members::instance_of(facts.site, node).and_then(|id| facts.machines.get(&id));
+        input.backends.map(|backends| backends.machines.clone()).unwrap_or_default();
+    for node in nodes_of_pods(input.cluster, input.service) {
+        let listed = members::instance_of(input.site, node).and_then(|id| input.machines.get(&id));
         machines.extend(listed.and_then(|listed| listed.machine.clone()));
         plan.recheck_members(listed.filter(|it| it.machine.is_none()).and_then(|it| it.recheck));
     }
     let holds_rules = |group: &Group| group.rules.values().any(|it| it == OURS || it == THEIRS);
-    let ids = node_rules::hosts_of(facts, &machines, holds_rules, plan);
-    node_rules::editable(facts).filter(|group| ids.contains(&group.id)).collect()
+    let ids = node_rules::hosts_of(input, &machines, holds_rules, plan);
+    node_rules::editable(input).filter(|group| ids.contains(&group.id)).collect()
 }
 
 /// The ports of the targets behind one port of the Service. `None` if they are not known.
 pub(super) fn target_ports(
-    facts: &Facts,
+    input: &PlanInput,
     service: &Service,
     port: i32,
     ipv6: bool,
@@ -63,16 +63,16 @@ pub(super) fn target_ports(
     let fixed = if super::has_ip_targets(service) { entry.target_port } else { entry.node_port };
     // The slices of a Service without a selector may name any port.
     let listed = super::has_ip_targets(service)
-        .then(|| network::target_ports(facts.cluster, service, port, ipv6))
+        .then(|| network::target_ports(input.cluster, service, port, ipv6))
         .flatten();
     listed.filter(|it| !it.is_empty() || fixed.is_none()).or(fixed.map(|port| [port.into()].into()))
 }
 
-/// Each protocol and port to which the load balancer sends traffic or probes.
-fn needs(facts: &Facts) -> BTreeSet<(&'static str, i32)> {
+/// Each protocol and port to which the load balancer sends traffic or health checks.
+fn needs(input: &PlanInput) -> BTreeSet<(&'static str, i32)> {
     let mut needs = BTreeSet::new();
-    for group in &facts.seen.target_groups {
-        let ports = |port| target_ports(facts, facts.service, port, group.is_ipv6);
+    for group in &input.observed.target_groups {
+        let ports = |port| target_ports(input, input.service, port, group.is_ipv6);
         for port in group.service_port.and_then(ports).into_iter().flatten() {
             needs.extend(transports(&group.protocol).iter().map(|protocol| (*protocol, port)));
             needs.insert(("tcp", group.probe.port.unwrap_or(port)));
@@ -81,36 +81,42 @@ fn needs(facts: &Facts) -> BTreeSet<(&'static str, i32)> {
     needs
 }
 
-/// Without a `spec`, a load balancer that has no group gets no new rule.
-pub(in crate::load_balancers) fn admit_on_nodes(
-    facts: &Facts,
+/// Plans the Node rules. Without a `spec`, an NLB that has no security group gets no new rule.
+pub(in crate::load_balancers) fn allow_on_nodes(
+    input: &PlanInput,
     spec: Option<&Spec>,
     lb: &Network,
     plan: &mut Plan,
 ) {
     if lb.groups.is_empty() {
         if let Some(spec) = spec {
-            bare_rules::admit(facts, spec, lb, &hosts(facts, plan), plan);
+            cidr_rules::admit(input, spec, lb, &host_groups(input, plan), plan);
         }
         return;
     }
-    let Some(backend) = groups::backend(facts).filter(|it| lb.groups.contains(&it.id)) else {
+    let Some(backend) = groups::backend(input).filter(|it| lb.groups.contains(&it.id)) else {
         return;
     };
-    let mut needs = needs(facts);
+    let mut needs = needs(input);
     needs.extend(spec.and_then(|spec| spec.probe.port).map(|port| ("tcp", port)));
     let everything = Rule::all_from(&backend.id);
-    let hosts = hosts(facts, plan);
-    // That controller has also opened the groups that Pods have of their own.
-    for group in node_rules::editable(facts).filter(|it| hosts.iter().all(|host| host.id != it.id))
+    let host_groups = host_groups(input, plan);
+    // aws-load-balancer-controller also adds rules to the security groups of Pods. Adopt those.
+    for group in
+        node_rules::editable(input).filter(|it| host_groups.iter().all(|host| host.id != it.id))
     {
         let is_needed = |rule: &&Rule| {
             rule.source == everything.source
                 && needs.iter().any(|(protocol, port)| rule.covers(protocol, *port))
         };
-        claim(group, group.rules.keys().filter(is_needed).cloned().collect(), Stage::Join, plan);
+        add_or_adopt(
+            group,
+            group.rules.keys().filter(is_needed).cloned().collect(),
+            Stage::Register,
+            plan,
+        );
     }
-    for host in hosts {
+    for host in host_groups {
         let covering = |(protocol, port): &(&str, i32)| {
             let rules = host.rules.iter().filter(|(rule, description)| {
                 let is_known =
@@ -123,12 +129,17 @@ pub(in crate::load_balancers) fn admit_on_nodes(
         };
         let adopted = needs.iter().map(covering).collect::<Option<BTreeSet<_>>>();
         let wanted = adopted.filter(|rules| !rules.is_empty());
-        claim(host, wanted.unwrap_or_else(|| [everything.clone()].into()), Stage::Join, plan);
+        add_or_adopt(
+            host,
+            wanted.unwrap_or_else(|| [everything.clone()].into()),
+            Stage::Register,
+            plan,
+        );
     }
 }
 
-/// Adds the rules that the group lacks, and gives our description to those of the other controller.
-pub(super) fn claim(group: &Group, wanted: BTreeSet<Rule>, stage: Stage, plan: &mut Plan) {
+/// Adds the missing rules, and adopts the other controller's by giving them our description.
+pub(super) fn add_or_adopt(group: &Group, wanted: BTreeSet<Rule>, stage: Stage, plan: &mut Plan) {
     let (present, missing): (Rules, Rules) = wanted
         .into_iter()
         .map(|rule| (rule, OURS.to_owned()))
@@ -140,18 +151,22 @@ pub(super) fn claim(group: &Group, wanted: BTreeSet<Rule>, stage: Stage, plan: &
     plan.edit_rules(stage, RuleEdit::new(Action::Update, &group.id, theirs.collect()), &group.id);
 }
 
-/// Revokes the rules of both controllers that name the group. Says whether no other rule does.
-pub(super) fn revoke_all_from(facts: &Facts, source: &Group, plan: &mut Plan) -> bool {
+/// Revokes both controllers' rules that reference the group. Returns whether no other rule does.
+pub(super) fn revoke_all_from(input: &PlanInput, source: &Group, plan: &mut Plan) -> bool {
     let names_it = |rule: &Rule| rule.source == Source::Group(source.id.clone());
-    let all = facts.seen.groups.values().filter(|group| group.id != source.id);
+    let all = input.observed.groups.values().filter(|group| group.id != source.id);
     let mut left = all.flat_map(|group| group.rules.keys()).filter(|rule| names_it(rule)).count();
-    for group in node_rules::editable(facts).filter(|group| group.id != source.id) {
+    for group in node_rules::editable(input).filter(|group| group.id != source.id) {
         let mut rules = group.rules.clone();
         rules.retain(|rule, description| {
             names_it(rule) && [OURS, THEIRS].contains(&description.as_str())
         });
         left -= rules.len();
-        plan.edit_rules(Stage::Close, RuleEdit::new(Action::Delete, &group.id, rules), &group.id);
+        plan.edit_rules(
+            Stage::RevokeOnNodes,
+            RuleEdit::new(Action::Delete, &group.id, rules),
+            &group.id,
+        );
     }
     left == 0
 }

@@ -8,10 +8,10 @@ use crate::load_balancers::annotations::{
     self as a, either, flag, optional_flag, pairs, split_pairs, stem,
 };
 use crate::load_balancers::attributes::{Attributes, PROXY_V2, differing, proxies_all_ports};
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::spec::Listener;
 
-/// How the annotations start that forward a listener to several target groups.
+/// The prefix of the annotations that forward a listener to several target groups.
 const ACTIONS: &str = "service.beta.kubernetes.io/actions.";
 const PROTECTION: &str = "deletion_protection.enabled";
 const LONGEST_NAME: usize = 32;
@@ -60,7 +60,7 @@ impl External {
     }
 }
 
-/// An annotation that we do not serve, and with which a target group has members that we do not know.
+/// An unsupported annotation with which a target group has members that we do not know of.
 fn sharing_annotation(service: &Service) -> Option<&str> {
     let annotations = Annotations::new(&service.annotations);
     let is_multi_cluster = flag(annotations, &a::MULTI_CLUSTER).unwrap_or(true);
@@ -69,7 +69,7 @@ fn sharing_annotation(service: &Service) -> Option<&str> {
     is_multi_cluster.then_some(a::MULTI_CLUSTER.name).or(quic).or(actions.map(String::as_str))
 }
 
-/// Whether not even the members may be touched.
+/// Whether its target groups may have others' targets, so that even the members must not change.
 pub(in crate::load_balancers) fn shares_its_targets(service: &Service) -> bool {
     sharing_annotation(service).is_some()
 }
@@ -100,7 +100,8 @@ fn listener_attributes(
     all
 }
 
-/// Only what an annotation names is set. `single` has what the older annotations say, which win.
+/// Only attributes that an annotation names are set. `single` has those of the older single-purpose
+/// annotations, which take precedence.
 pub(in crate::load_balancers) fn attributes(
     annotations: Annotations,
     mut single: Attributes,
@@ -116,7 +117,7 @@ pub(in crate::load_balancers) fn attributes(
     pairs(annotations, &a::ATTRIBUTES).into_iter().chain(single).collect()
 }
 
-/// Adds the attributes for this one port, and the PROXY protocol, which is off unless it is asked for.
+/// Adds the attributes for this one port, and the PROXY protocol, which is off by default.
 pub(in crate::load_balancers) fn complete_target_attributes(
     service: &Service,
     port: i32,
@@ -139,10 +140,10 @@ pub(in crate::load_balancers) fn complete_target_attributes(
     Ok(())
 }
 
-/// The attribute to set before a deletion, if the Service has turned the protection off.
-pub(in crate::load_balancers) fn lifted_protection(facts: &Facts) -> Option<Attributes> {
-    let mut lifted = pairs(Annotations::new(&facts.service.annotations), &a::ATTRIBUTES);
+/// The attribute to set before a deletion, if the Service has turned deletion protection off.
+pub(in crate::load_balancers) fn disabled_protection(input: &PlanInput) -> Option<Attributes> {
+    let mut lifted = pairs(Annotations::new(&input.service.annotations), &a::ATTRIBUTES);
     lifted.retain(|key, value| key == PROTECTION && value == "false");
-    let lifted = differing(&lifted, &facts.seen.attributes.clone().unwrap_or_default());
+    let lifted = differing(&lifted, &input.observed.attributes.clone().unwrap_or_default());
     (!lifted.is_empty()).then_some(lifted)
 }

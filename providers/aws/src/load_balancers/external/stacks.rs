@@ -1,4 +1,4 @@
-//! Finds the load balancers and target groups of external Services, which only their tags tell.
+//! Finds the load balancers and target groups of external Services, which only tags identify.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -19,28 +19,30 @@ pub(in crate::load_balancers) struct Neighbours {
     pub are_known: bool,
     /// The security groups of each, by ARN. Application load balancers count too.
     pub groups: BTreeMap<String, Vec<String>>,
-    /// The stack of each network load balancer, by name.
+    /// The stack tag (`namespace/name`) of each NLB, by name.
     pub stacks: BTreeMap<String, Option<String>>,
-    /// The external ones that have no security group, by stack.
-    pub bare: BTreeMap<String, Network>,
-    /// The ranges of the VPC. They are read only if one of those needs them.
+    /// The external NLBs that have no security group, by stack tag.
+    pub without_groups: BTreeMap<String, Network>,
+    /// The CIDR ranges of the VPC. They are read only if an internal NLB without a group needs
+    /// them.
     pub vpc_ranges: Vec<String>,
 }
 
 #[derive(Clone)]
 struct Entry {
     first_read: Instant,
-    /// Tags come with their resource, so a read that shows any shows ours.
+    /// Whether the tags need no further read. Ours are set at creation, so a read with any has
+    /// them.
     is_final: bool,
     stack: Option<String>,
     service_port: Option<i32>,
 }
 
-/// The tags of each resource are read once. Those that say whose it is do not change.
+/// A cache of each resource's ownership tags, which never change and so are read once.
 #[derive(Default)]
-pub(in crate::load_balancers) struct Stacks(Mutex<HashMap<String, Entry>>);
+pub(in crate::load_balancers) struct StackTagCache(Mutex<HashMap<String, Entry>>);
 
-impl Stacks {
+impl StackTagCache {
     /// Fills in the stack of each listed resource. `groups` is [`Neighbours::groups`].
     pub async fn label(
         &self,
@@ -68,16 +70,16 @@ impl Stacks {
                 group.service_port = entry.service_port;
             }
         }
-        let bare = balancers.values().filter(|lb| lb.groups.is_empty());
-        let bare: BTreeMap<_, _> =
-            bare.filter_map(|lb| Some((lb.stack.clone()?, lb.clone()))).collect();
-        let vpc_ranges = if bare.values().any(|lb| lb.internal) {
+        let without_groups = balancers.values().filter(|lb| lb.groups.is_empty());
+        let without_groups: BTreeMap<_, _> =
+            without_groups.filter_map(|lb| Some((lb.stack.clone()?, lb.clone()))).collect();
+        let vpc_ranges = if without_groups.values().any(|lb| lb.internal) {
             vpc_ranges(account).await?
         } else {
             Vec::new()
         };
         let stacks = balancers.values().map(|lb| (lb.name.clone(), lb.stack.clone())).collect();
-        Ok(Neighbours { are_known: true, groups, stacks, bare, vpc_ranges })
+        Ok(Neighbours { are_known: true, groups, stacks, without_groups, vpc_ranges })
     }
 
     async fn read(&self, account: &Account, arns: Vec<&String>) -> Result<HashMap<String, Entry>> {
@@ -87,7 +89,7 @@ impl Stacks {
         let began = Instant::now();
         let found = &Mutex::new(Vec::new());
         for some in due.chunks(TAGGED_PER_CALL) {
-            // One resource that has gone fails a whole call.
+            // One deleted resource fails a whole call.
             let is_gone = |error: &Error| error.code().is_some_and(|it| it.ends_with("NotFound"));
             let read = |arns: Vec<String>| async move {
                 network::tags(&account.apis, &arns).await.map(|tags| found.lock().extend(tags))
@@ -106,7 +108,7 @@ impl Stacks {
             };
             known.insert(arn, entry);
         }
-        // A listing may go back in time, so a young resource is kept though it is not listed.
+        // Lists are eventually consistent, so a new resource is kept even if it is not listed.
         known.retain(|arn, it| arns.contains(&arn) || it.first_read.elapsed() < account.read_lag);
         self.0.lock().clone_from(&known);
         Ok(known)

@@ -1,4 +1,4 @@
-//! The `doctor` and `orphans` commands on AWS, on the listings that a sync reads.
+//! The `doctor` and `orphans` commands on AWS.
 
 mod doctor;
 mod orphans;
@@ -15,9 +15,13 @@ use super::network::{self, Network, TargetGroup};
 use crate::account::Account;
 use crate::instances::{Machine, find};
 
-pub(crate) struct AwsInspector(pub Arc<Account>);
+pub(crate) struct AwsInspector {
+    pub account: Arc<Account>,
+    /// The AWS profile for the printed commands to name.
+    pub profile: Option<String>,
+}
 
-/// All load balancers of the region, and the groups and Nodes' instances of the VPC.
+/// All load balancers of the region, and the security groups and Nodes' instances of the VPC.
 struct Inventory {
     classic: BTreeMap<String, Classic>,
     network: BTreeMap<String, Network>,
@@ -43,10 +47,10 @@ impl Inventory {
 #[async_trait]
 impl Inspector for AwsInspector {
     async fn diagnose(&self, survey: &Survey) -> Vec<Finding> {
-        doctor::diagnose(&self.0, survey).await
+        doctor::diagnose(&self.account, survey).await
     }
 
     async fn orphans(&self, survey: &Survey) -> Result<Vec<Orphan>> {
-        orphans::search(&self.0, survey).await
+        orphans::search(&self.account, self.profile.as_deref(), survey).await
     }
 }

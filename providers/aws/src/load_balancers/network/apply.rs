@@ -12,13 +12,14 @@ use crate::api::{Apis, Tolerate, of_unknown_outcome};
 use crate::load_balancers::apply::{Target, given, register};
 use crate::load_balancers::attributes::{Attributes, differing};
 
-/// Sends the write, and completes it with what AWS answers.
+/// Sends the write, and fills in what AWS returns.
 pub(in crate::load_balancers) async fn apply(
     account: &Account,
     to: &Target,
     write: &mut Write,
 ) -> Result<()> {
-    let (apis, name) = (&account.apis, &to.read.name);
+    let apis = &account.apis;
+    let name = &to.read.name;
     macro_rules! call {
         ($operation:literal, $method:ident $($rest:tt)*) => {
             apis.elbv2.call($operation, |c| c.$method()$($rest)*.send()).await
@@ -73,9 +74,9 @@ pub(in crate::load_balancers) async fn apply(
             call!("DeleteLoadBalancer", delete_load_balancer.load_balancer_arn(to.arn(name)))
                 .tolerate("LoadBalancerNotFound")?;
         }
-        Write::Tag(companions, new) => {
+        Write::Tag(related, new) => {
             // A policy with conditions on tags denies this for listeners that Go left untagged.
-            for arn in &*companions {
+            for arn in &*related {
                 call!("AddTags", add_tags.resource_arns(arn).set_tags(tags(new))).if_permitted()?;
             }
             call!("AddTags", add_tags.resource_arns(to.arn(name)).set_tags(tags(new)))?;
@@ -153,7 +154,8 @@ pub(in crate::load_balancers) async fn apply(
             set_attributes(apis, &to.arn(group), new.clone()).await?
         }
         Write::InheritAttributes(group, inherited) => {
-            let (arn, mut new) = (to.arn(group), inherited.clone());
+            let arn = to.arn(group);
+            let mut new = inherited.clone();
             // Reads may not show the group yet.
             let actual =
                 observe::target_attributes(apis, &arn).await.tolerate("TargetGroupNotFound")?;
@@ -256,9 +258,10 @@ async fn set_attributes(apis: &Apis, arn: &str, new: Attributes) -> Result<()> {
     call.await.map(drop)
 }
 
-/// An address outside of the VPC's subnets belongs to no zone, and ELB wants that said.
+/// An IP target outside the VPC's subnets has no zone, and ELB requires the zone `all` for it.
 fn targets(to: &Target, all: &[model::Target]) -> Option<Vec<elb::TargetDescription>> {
-    let is_outside = |address| !to.read.seen.subnets.iter().any(|subnet| subnet.contains(address));
+    let is_outside =
+        |address| !to.read.observed.subnets.iter().any(|subnet| subnet.contains(address));
     let describe = |(id, port): &model::Target| {
         let zone = id.parse().is_ok_and(is_outside).then(|| "all".to_owned());
         elb::TargetDescription::builder().id(id).port(*port).set_availability_zone(zone).build()
@@ -303,7 +306,7 @@ fn forward(target_group: String) -> elb::Action {
     action.target_group_arn(target_group).build()
 }
 
-/// AWS refuses a whole call for one address that it cannot reach. The others join all the same.
+/// AWS rejects a whole call for one unreachable address, so the batch is bisected.
 async fn register_addresses<F: Future<Output = Result<()>>>(
     targets: Vec<model::Target>,
     send: impl Fn(Vec<model::Target>) -> F,

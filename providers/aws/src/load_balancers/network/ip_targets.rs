@@ -1,11 +1,11 @@
-//! Moves the Pods of a target group.
+//! Registers and deregisters the Pods of a target group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use cloud_api::{Action, Change, Cluster, Impact, Part, Service};
 
 use super::model::{Health, Target, TargetGroup, Write};
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::steps::{Plan, Stage, Write::Network as Do, listed};
 
 const TARGETS_PER_CALL: usize = 200;
@@ -38,32 +38,33 @@ pub(in crate::load_balancers) fn target_ports(
     Some(wanted(cluster, service, service_port, ipv6)?.into_values().flatten().collect())
 }
 
-pub(super) fn follow(facts: &Facts, group: &TargetGroup, plan: &mut Plan) {
-    let wanted = |port| wanted(facts.cluster, facts.service, port, group.is_ipv6);
+pub(super) fn sync(input: &PlanInput, group: &TargetGroup, plan: &mut Plan) {
+    let wanted = |port| wanted(input.cluster, input.service, port, group.is_ipv6);
     let Some(wanted) = group.service_port.and_then(wanted) else { return };
     let targets = wanted.iter().filter_map(|(address, port)| Some((address.clone(), (*port)?)));
     let joining = targets.filter(|target| !group.members.contains_key(target)).collect();
-    let (mut gone, mut moved) = (Vec::new(), Vec::new());
+    let mut gone = Vec::new();
+    let mut moved = Vec::new();
     for (target, health) in &group.members {
         match wanted.get(&target.0) {
             None => gone.push(target.clone()),
             Some(&Some(port)) if port != target.1 => {
                 let successor = group.members.get(&(target.0.clone(), port));
-                if facts.waits && *health != Health::Other && successor == Some(&Health::Initial) {
+                if input.waits && *health != Health::Other && successor == Some(&Health::Initial) {
                     plan.holds_member = true;
                 } else {
                     moved.push(target.clone());
                 }
             }
-            // The slices may not have followed a renamed port yet.
+            // The EndpointSlices may not show a renamed port yet.
             Some(_) => {}
         }
     }
-    // A Pod that has gone waits for nothing, not even for a registration that fails.
+    // A deleted Pod is deregistered in the same stage, so a failing registration cannot block it.
     for (stage, action, targets) in [
-        (Stage::Join, Action::Create, joining),
-        (Stage::Join, Action::Delete, gone),
-        (Stage::Leave, Action::Delete, moved),
+        (Stage::Register, Action::Create, joining),
+        (Stage::Register, Action::Delete, gone),
+        (Stage::Deregister, Action::Delete, moved),
     ] {
         add(stage, action, group, targets, plan);
     }

@@ -1,56 +1,57 @@
-//! Decides on a network load balancer's listeners, their certificates and their attributes.
+//! Plans an NLB's listeners, their certificates and their attributes.
 
 use cloud_api::{Action, Change, Impact};
 
 use super::model::{Listener, Network, TargetGroup, Write};
 use super::target_groups;
 use crate::load_balancers::attributes;
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::spec::{self, Spec};
 use crate::load_balancers::steps::{Plan, Stage, Write::Network as Do};
 
-/// ELB's own default, which it wants named when a listener turns to TLS.
+/// ELB's default policy, which must be given explicitly when a listener changes to TLS.
 const DEFAULT_TLS_POLICY: &str = "ELBSecurityPolicy-2016-08";
 const NO_ALPN: &str = "None";
 
-/// Go knows of one certificate, so its users have added the others by hand. Those stay until the
-/// Service lists several.
+/// Go supports only one certificate, so its users have added others by hand. Those are left alone
+/// until the Service lists several.
 pub(super) fn manages_certificates(spec: &Spec) -> bool {
     spec.external.is_some() || !spec.tls.extra_certificates.is_empty()
 }
 
-/// Plans the listeners with their target groups. Gives the names of the groups that stay, and
-/// those of them that only stay until their successors are in service.
+/// Plans the listeners with their target groups. Returns the names of the groups that stay, and
+/// those of them that stay only until their replacements are healthy.
 pub(super) fn ensure<'a>(
-    facts: &Facts<'a>,
+    input: &PlanInput<'a>,
     spec: &Spec,
     lb: &Network,
     plan: &mut Plan,
 ) -> (Vec<String>, Vec<&'a TargetGroup>) {
-    let (mut kept, mut held) = (Vec::new(), Vec::new());
+    let mut kept = Vec::new();
+    let mut held = Vec::new();
     for wanted in &spec.listeners {
         let existing = lb.listeners.iter().find(|listener| listener.port == wanted.port);
         let old = existing.cloned().unwrap_or_default();
-        let current = facts.seen.target_groups.iter().find(|group| group.name == old.target);
-        let group = target_groups::ensure(facts, spec, wanted, current, plan);
+        let current = input.observed.target_groups.iter().find(|group| group.name == old.target);
+        let group = target_groups::ensure(input, spec, wanted, current, plan);
         kept.push(group.name.clone());
         let mut new = settings(spec, wanted, existing, &group);
-        let describe = |action| compare(facts.listener_change(action, wanted.port), &old, &new);
+        let describe = |action| compare(input.listener_change(action, wanted.port), &old, &new);
         let replaced = current.filter(|current| current.name != group.name);
-        if let Some(old) = replaced.filter(|old| target_groups::is_warming_up(facts, old, &group)) {
-            target_groups::move_members(facts, old, plan);
+        if let Some(old) = replaced.filter(|old| target_groups::is_warming_up(input, old, &group)) {
+            target_groups::plan_members(input, old, plan);
             plan.holds_listener = true;
             kept.push(old.name.clone());
             held.push(old);
             continue;
         }
-        add_extras(facts, spec, &old, &new, plan);
+        add_extras(input, spec, &old, &new, plan);
         if existing.is_none() {
             let change = describe(Action::Create);
-            let tags = facts.tags(spec, &wanted.port.to_string(), &spec.user_tags);
+            let tags = input.tags(spec, &wanted.port.to_string(), &spec.user_tags);
             plan.add(Stage::Listen, Do(Write::Listen(new, tags)), [change]);
         } else if old != new {
-            // Connections to the old targets end, and AWS may probe the new ones only from now on.
+            // Connections to the old targets end, and AWS may start checking the new ones only now.
             let impact = if replaced.is_some() { Impact::InterruptsTraffic } else { Impact::None };
             let change = describe(Action::Update).impact(impact);
             if new.certificate.is_some() && old.alpn.is_some() {
@@ -62,14 +63,14 @@ pub(super) fn ensure<'a>(
     }
     for old in &lb.listeners {
         if spec.listeners.iter().all(|wanted| wanted.port != old.port) {
-            let change = facts.listener_change(Action::Delete, old.port);
-            plan.add(Stage::Leave, Do(Write::Unlisten(old.clone())), [change]);
+            let change = input.listener_change(Action::Delete, old.port);
+            plan.add(Stage::Deregister, Do(Write::Unlisten(old.clone())), [change]);
         }
     }
     (kept, held)
 }
 
-/// The listener as one call leaves it.
+/// The listener after one CreateListener or ModifyListener call.
 fn settings(
     spec: &Spec,
     wanted: &spec::Listener,
@@ -97,13 +98,15 @@ fn settings(
     new
 }
 
-/// Plans what has calls of its own. A certificate that stops being the default is added first.
-fn add_extras(facts: &Facts, spec: &Spec, old: &Listener, new: &Listener, plan: &mut Plan) {
+/// Plans extra certificates and attributes, which need separate calls. A certificate that stops
+/// being the default is added as an extra first.
+fn add_extras(input: &PlanInput, spec: &Spec, old: &Listener, new: &Listener, plan: &mut Plan) {
     let change =
-        || Change::new(Action::Update, "listener", format!("{} of {}", new.port, facts.name));
+        || Change::new(Action::Update, "listener", format!("{} of {}", new.port, input.name));
     if let Some(default) = new.certificate.as_ref().filter(|_| manages_certificates(spec)) {
-        let (wanted, actual) = (&spec.tls.extra_certificates, &new.extra_certificates);
-        let stage = if old.certificate.is_some() { Stage::Join } else { Stage::Bind };
+        let wanted = &spec.tls.extra_certificates;
+        let actual = &new.extra_certificates;
+        let stage = if old.certificate.is_some() { Stage::Register } else { Stage::SetPolicies };
         for arn in wanted.difference(actual) {
             let write = Write::Certificate(new.clone(), arn.clone(), true);
             plan.add(stage, Do(write), [change().field("Certificates", "", arn)]);
@@ -118,7 +121,11 @@ fn add_extras(facts: &Facts, spec: &Spec, old: &Listener, new: &Listener, plan: 
     let changed = asked.map(|asked| attributes::differing(asked, &new.attributes));
     if let Some(changed) = changed.filter(|changed| !changed.is_empty()) {
         let change = attributes::describe(change(), &new.attributes, &changed);
-        plan.add(Stage::Bind, Do(Write::SetListenerAttributes(new.clone(), changed)), [change]);
+        plan.add(
+            Stage::SetPolicies,
+            Do(Write::SetListenerAttributes(new.clone(), changed)),
+            [change],
+        );
     }
 }
 

@@ -17,5 +17,5 @@ pub(super) use self::observe::{
     attributes, list, list_all, list_target_groups, listeners, tags, target_attributes,
     target_groups_of, targets,
 };
-pub(super) use self::plan::{delete, ensure, follow_nodes};
+pub(super) use self::plan::{delete, ensure, sync_members};
 pub(super) use self::target_groups::{has_ipv6_targets, of_service};

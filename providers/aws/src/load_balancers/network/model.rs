@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use cloud_api::Tags;
 
 use crate::load_balancers::attributes::{self, Attributes};
+use crate::load_balancers::observed::ObservedState;
 use crate::load_balancers::probe::Probe;
-use crate::load_balancers::seen::Seen;
 use crate::load_balancers::spec::{self, Kind, Spec};
 
 #[derive(Clone, Debug, Default)]
@@ -14,10 +14,10 @@ pub(in crate::load_balancers) struct Network {
     pub arn: String,
     pub name: String,
     pub vpc: String,
-    /// The `namespace/name` of the external Service that its tags give it to.
+    /// The `namespace/name` of the external Service that owns it, from its tags.
     pub stack: Option<String>,
     pub hostname: String,
-    /// Why AWS could not set it up.
+    /// Why AWS could not provision it.
     pub failure: Option<String>,
     pub listeners: Vec<Listener>,
     pub internal: bool,
@@ -56,17 +56,17 @@ pub(in crate::load_balancers) struct Listener {
     pub alpn: Option<String>,
     /// The name of its target group.
     pub target: String,
-    /// This and the next are read only if the Service has a say in them.
+    /// This and `attributes` are read only if the Service manages them.
     pub extra_certificates: BTreeSet<String>,
     pub attributes: Attributes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::load_balancers) enum Health {
-    /// It gets no traffic until its first probes have passed.
+    /// It gets no traffic until its first health checks have passed.
     Initial,
     Healthy,
-    /// It fails its probes or is not probed, so waiting would not help.
+    /// It is unhealthy or is not checked, so waiting would not help.
     Other,
 }
 
@@ -79,7 +79,7 @@ pub(in crate::load_balancers) struct TargetGroup {
     pub name: String,
     /// The name of the load balancer that uses it.
     pub balancer: Option<String>,
-    /// The external Service that its tags give it to, and that Service's port.
+    /// The external Service that owns it, from its tags, and that Service's port.
     pub stack: Option<String>,
     pub service_port: Option<i32>,
     /// The node port. The targets of an external Service may have another.
@@ -88,7 +88,7 @@ pub(in crate::load_balancers) struct TargetGroup {
     pub has_ip_targets: bool,
     pub is_ipv6: bool,
     pub probe: Probe,
-    /// Without those that are draining.
+    /// The registered targets, without those that are draining.
     pub members: BTreeMap<Target, Health>,
     /// The targets that have been deregistered, and whose connections may still be open.
     pub draining: BTreeSet<Target>,
@@ -97,7 +97,7 @@ pub(in crate::load_balancers) struct TargetGroup {
 }
 
 impl TargetGroup {
-    /// All else can be changed in place.
+    /// Whether it fits the listener. All its other settings can be changed in place.
     pub fn serves(&self, spec: &Spec, listener: &spec::Listener) -> bool {
         let is_for_it = match &spec.external {
             Some(external) => {
@@ -119,7 +119,7 @@ impl TargetGroup {
     }
 }
 
-/// Target groups go by name.
+/// A write to an NLB. Target groups are identified by name.
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) enum Write {
     Create {
@@ -128,7 +128,7 @@ pub(in crate::load_balancers) enum Write {
     },
     /// With the load balancer's name.
     Delete(String),
-    /// Tags the companions with these ARNs, and then the load balancer.
+    /// Tags the target groups and listeners with these ARNs, and then the load balancer.
     Tag(Vec<String>, Tags),
     SetGroups {
         ids: Vec<String>,
@@ -153,7 +153,7 @@ pub(in crate::load_balancers) enum Write {
     SetTargetAttributes(String, Attributes),
     /// Reads a new target group's attributes, and sets those that differ from these.
     InheritAttributes(String, Attributes),
-    /// Instances join on one port at a time.
+    /// The instances of one write are all registered on the same port.
     Register(String, Vec<Target>),
     Deregister(String, Vec<Target>),
     Listen(Listener, Tags),
@@ -191,100 +191,109 @@ impl Write {
         }
     }
 
-    pub(in crate::load_balancers) fn fold(&self, seen: &mut Seen) {
-        let edit = |seen: &mut Seen, group: &str, edit: &dyn Fn(&mut TargetGroup)| {
-            seen.target_groups.iter_mut().filter(|g| g.name == group).for_each(edit);
+    pub(in crate::load_balancers) fn fold(&self, observed: &mut ObservedState) {
+        let edit = |observed: &mut ObservedState, group: &str, edit: &dyn Fn(&mut TargetGroup)| {
+            observed.target_groups.iter_mut().filter(|g| g.name == group).for_each(edit);
         };
         // Replaces the listener on a port, and moves the target groups' attachment with it.
-        let listen = |seen: &mut Seen, port: i32, old_target: &str, new: Option<&Listener>| {
-            let Some(lb) = &mut seen.network else { return };
-            lb.listeners.retain(|listener| listener.port != port);
-            lb.listeners.extend(new.cloned());
-            let name = lb.name.clone();
-            if lb.listeners.iter().all(|listener| listener.target != old_target) {
-                edit(seen, old_target, &|group| group.balancer = None);
-            }
-            if let Some(new) = new {
-                edit(seen, &new.target, &|group| group.balancer = Some(name.clone()));
-            }
-        };
-        let edit_listener = |seen: &mut Seen, port: i32, edit: &dyn Fn(&mut Listener)| {
-            let listeners = seen.network.iter_mut().flat_map(|lb| &mut lb.listeners);
-            listeners.filter(|listener| listener.port == port).for_each(edit);
-        };
+        let listen =
+            |observed: &mut ObservedState, port: i32, old_target: &str, new: Option<&Listener>| {
+                let Some(lb) = &mut observed.network else { return };
+                lb.listeners.retain(|listener| listener.port != port);
+                lb.listeners.extend(new.cloned());
+                let name = lb.name.clone();
+                if lb.listeners.iter().all(|listener| listener.target != old_target) {
+                    edit(observed, old_target, &|group| group.balancer = None);
+                }
+                if let Some(new) = new {
+                    edit(observed, &new.target, &|group| group.balancer = Some(name.clone()));
+                }
+            };
+        let edit_listener =
+            |observed: &mut ObservedState, port: i32, edit: &dyn Fn(&mut Listener)| {
+                let listeners = observed.network.iter_mut().flat_map(|lb| &mut lb.listeners);
+                listeners.filter(|listener| listener.port == port).for_each(edit);
+            };
         match self {
             Self::Create { lb, tags, .. } => {
-                if seen.network.as_ref().is_none_or(|old| old.arn != lb.arn) {
-                    seen.network = Some((**lb).clone());
+                if observed.network.as_ref().is_none_or(|old| old.arn != lb.arn) {
+                    observed.network = Some((**lb).clone());
                 }
-                seen.tags.get_or_insert_default().extend(tags.clone());
+                observed.tags.get_or_insert_default().extend(tags.clone());
             }
             Self::Delete(name) => {
-                seen.second_network.take_if(|lb| lb.name == *name);
-                if seen.network.take_if(|lb| lb.name == *name).is_some() {
-                    seen.network = seen.second_network.take();
+                observed.second_network.take_if(|lb| lb.name == *name);
+                if observed.network.take_if(|lb| lb.name == *name).is_some() {
+                    observed.network = observed.second_network.take();
                 }
-                seen.attributes = None;
-                seen.tags = None;
-                seen.target_groups.iter_mut().for_each(|group| group.balancer = None);
+                observed.attributes = None;
+                observed.tags = None;
+                observed.target_groups.iter_mut().for_each(|group| group.balancer = None);
             }
-            Self::Tag(_, new) => seen.tags.iter_mut().for_each(|tags| tags.extend(new.clone())),
+            Self::Tag(_, new) => observed.tags.iter_mut().for_each(|tags| tags.extend(new.clone())),
             Self::SetGroups { ids, exempts_private_link } => {
-                if let Some(lb) = &mut seen.network {
+                if let Some(lb) = &mut observed.network {
                     lb.groups.clone_from(ids);
                     lb.exempts_private_link =
                         exempts_private_link.unwrap_or(lb.exempts_private_link);
                 }
             }
-            Self::SetDualStack(on) => seen.network.iter_mut().for_each(|lb| lb.dual_stack = *on),
+            Self::SetDualStack(on) => {
+                observed.network.iter_mut().for_each(|lb| lb.dual_stack = *on)
+            }
             Self::SetSubnets { mappings, source_nat } => {
-                if let Some(lb) = &mut seen.network {
+                if let Some(lb) = &mut observed.network {
                     lb.mappings.clone_from(mappings);
                     lb.source_nat = *source_nat;
                 }
             }
             Self::SetAttributes(new) => {
-                let all = seen.attributes.get_or_insert_with(|| attributes::initial(Kind::Network));
+                let all =
+                    observed.attributes.get_or_insert_with(|| attributes::initial(Kind::Network));
                 all.extend(new.clone());
             }
             Self::CreateTargetGroup { group, .. } => {
-                seen.target_groups.retain(|old| old.name != group.name || old.arn == group.arn);
-                if seen.target_groups.iter().all(|old| old.name != group.name) {
-                    let read = seen.read_targets.get(&group.arn);
-                    seen.target_groups.push(read.unwrap_or(group).clone());
+                observed.target_groups.retain(|old| old.name != group.name || old.arn == group.arn);
+                if observed.target_groups.iter().all(|old| old.name != group.name) {
+                    let read = observed.read_targets.get(&group.arn);
+                    observed.target_groups.push(read.unwrap_or(group).clone());
                 }
             }
-            Self::DeleteTargetGroup(group) => seen.target_groups.retain(|old| old.name != *group),
+            Self::DeleteTargetGroup(group) => {
+                observed.target_groups.retain(|old| old.name != *group)
+            }
             Self::SetProbe { group, probe, old_port } => {
-                seen.former.probe_ports.insert(*old_port);
-                edit(seen, group, &|group| group.probe = probe.clone());
+                observed.former.probe_ports.insert(*old_port);
+                edit(observed, group, &|group| group.probe = probe.clone());
             }
             Self::SetTargetAttributes(group, new) | Self::InheritAttributes(group, new) => {
-                edit(seen, group, &|g| g.attributes.get_or_insert_default().extend(new.clone()));
+                edit(observed, group, &|g| {
+                    g.attributes.get_or_insert_default().extend(new.clone())
+                });
             }
-            Self::Register(group, targets) => edit(seen, group, &|group| {
+            Self::Register(group, targets) => edit(observed, group, &|group| {
                 for target in targets {
                     group.members.entry(target.clone()).or_insert(Health::Initial);
                 }
             }),
-            Self::Deregister(group, targets) => edit(seen, group, &|group| {
+            Self::Deregister(group, targets) => edit(observed, group, &|group| {
                 let leaving = targets.iter().filter(|it| group.members.remove(*it).is_some());
                 group.draining.extend(leaving.cloned());
             }),
             Self::Certificate(listener, arn, is_wanted) => {
-                edit_listener(seen, listener.port, &|it| {
+                edit_listener(observed, listener.port, &|it| {
                     it.extra_certificates.remove(arn);
                     it.extra_certificates.extend(is_wanted.then(|| arn.clone()));
                 })
             }
             Self::SetListenerAttributes(listener, new) => {
-                edit_listener(seen, listener.port, &|it| it.attributes.extend(new.clone()));
+                edit_listener(observed, listener.port, &|it| it.attributes.extend(new.clone()));
             }
-            Self::Listen(new, _) => listen(seen, new.port, "", Some(new)),
+            Self::Listen(new, _) => listen(observed, new.port, "", Some(new)),
             Self::ModifyListener { new, old_target } => {
-                listen(seen, new.port, old_target, Some(new))
+                listen(observed, new.port, old_target, Some(new))
             }
-            Self::Unlisten(old) => listen(seen, old.port, &old.target, None),
+            Self::Unlisten(old) => listen(observed, old.port, &old.target, None),
         }
     }
 }

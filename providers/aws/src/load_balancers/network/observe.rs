@@ -168,7 +168,7 @@ pub(in crate::load_balancers) async fn listeners(
     try_join_all(read.await?.into_iter().map(|listener| complete(apis, listener, spec))).await
 }
 
-/// Adds what the listing does not show, if the Service has a say in it.
+/// Reads the listener's extra certificates and attributes, if the Service manages them.
 async fn complete(apis: &Apis, mut listener: Listener, spec: &Spec) -> Result<Listener> {
     let arn = &listener.arn;
     if listener.certificate.is_some() && super::listeners::manages_certificates(spec) {
@@ -203,10 +203,11 @@ pub(in crate::load_balancers) async fn targets(
     let call = apis.elbv2.call("DescribeTargetHealth", |c| {
         c.describe_target_health().target_group_arn(&group.arn).send()
     });
-    let (mut members, mut draining) = (BTreeMap::new(), BTreeSet::new());
+    let mut members = BTreeMap::new();
+    let mut draining = BTreeSet::new();
     for described in call.await?.target_health_descriptions() {
         let Some(target) = described.target() else { continue };
-        // An IPv6 address has many spellings.
+        // Normalises the address, since IPv6 has many spellings.
         let id = text(target.id());
         let id = id.parse::<IpAddr>().map_or(id, |address| address.to_string());
         let target = (id, target.port.unwrap_or(group.port));

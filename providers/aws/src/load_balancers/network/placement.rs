@@ -1,4 +1,4 @@
-//! Decides on a network load balancer's subnets, its addresses in them, and its IP families.
+//! Plans an NLB's subnets, its addresses in them, and its IP families.
 
 use std::collections::BTreeSet;
 
@@ -6,20 +6,20 @@ use cloud_api::{Action, Change, Error, Impact, Part, Result, Setting};
 
 use super::model::{Mapping, Network, Write};
 use crate::load_balancers::annotations as a;
-use crate::load_balancers::plan::Facts;
+use crate::load_balancers::plan::PlanInput;
 use crate::load_balancers::spec::{Kind, Spec, transports};
 use crate::load_balancers::steps::{Plan, Stage, Write::Network as Do, listed};
 use crate::load_balancers::subnets::{self, Subnet};
 
 /// The subnets that discovery may choose from. aws-load-balancer-controller takes only those with
 /// the role tag if there are any, and keeps an internal load balancer out of public ones.
-fn candidates(facts: &Facts, spec: &Spec, internal: bool) -> Vec<Subnet> {
-    let mut all = facts.seen.subnets.to_vec();
+fn candidates(input: &PlanInput, spec: &Spec, internal: bool) -> Vec<Subnet> {
+    let mut all = input.observed.subnets.to_vec();
     if !spec.subnets.is_empty() {
         return all;
     }
     let mut prefer = |is_better: &dyn Fn(&Subnet) -> bool| {
-        let is_usable = |it: &&Subnet| subnets::objection(facts.site, &all, it, internal).is_none();
+        let is_usable = |it: &&Subnet| subnets::objection(input.site, &all, it, internal).is_none();
         if all.iter().filter(is_usable).any(is_better) {
             all.retain(is_better);
         }
@@ -41,13 +41,13 @@ fn lacks_ipv6(subnet: &Subnet) -> String {
 
 /// The subnets that the Service asks for. Those that are `attached` keep their addresses.
 pub(super) fn choose(
-    facts: &Facts,
+    input: &PlanInput,
     spec: &Spec,
     internal: bool,
     attached: &[Mapping],
 ) -> Result<Vec<Mapping>> {
-    let all = candidates(facts, spec, internal);
-    let mut chosen = subnets::choose(facts.site, &all, &spec.subnets, internal, &[])?;
+    let all = candidates(input, spec, internal);
+    let mut chosen = subnets::choose(input.site, &all, &spec.subnets, internal, &[])?;
     if spec.external.is_some() && spec.subnets.is_empty() {
         chosen.sort_by_key(|subnet| &subnet.id);
     }
@@ -55,10 +55,11 @@ pub(super) fn choose(
     if let Some(subnet) = without_ipv6.filter(|_| spec.addresses.is_dual_stack()) {
         return Err(Error::unready(lacks_ipv6(subnet)));
     }
-    // An address goes to the subnet that it lies in, and all else goes by its place in the list.
+    // An address goes to the subnet that contains it. Anything else is matched by list position.
     let pick = |setting: &Setting, items: &[String], index: usize| {
         if !items.is_empty() && items.len() != chosen.len() {
-            let (refusal, ids) = (setting.refuse(&listed(items)), chosen.iter().map(|it| &it.id));
+            let refusal = setting.refuse(&listed(items));
+            let ids = chosen.iter().map(|it| &it.id);
             return Err(Error::unready(format!("{refusal}: the subnets are {}", listed(ids))));
         }
         let is_inside = |item: &&String| item.parse().is_ok_and(|it| chosen[index].contains(it));
@@ -82,9 +83,9 @@ pub(super) fn choose(
     chosen.iter().enumerate().map(mapping).collect()
 }
 
-/// A target group cannot change its family, and the family limits what the load balancer can be.
-fn check_family(facts: &Facts, spec: &Spec, dual_stack: bool) -> Result<()> {
-    let has_ipv6 = super::has_ipv6_targets(facts, spec);
+/// A target group cannot change its IP family, which limits the load balancer's address type.
+fn check_family(input: &PlanInput, spec: &Spec, dual_stack: bool) -> Result<()> {
+    let has_ipv6 = super::has_ipv6_targets(input, spec);
     let why = if has_ipv6 && !dual_stack {
         "its target groups are of IPv6, so it must stay dual-stack"
     } else if !has_ipv6 && dual_stack && spec.listeners.iter().any(|it| it.carries("udp")) {
@@ -95,27 +96,28 @@ fn check_family(facts: &Facts, spec: &Spec, dual_stack: bool) -> Result<()> {
     Err(Error::invalid(format!("{}: {why}. Make a new Service", a::ADDRESS_TYPE.name)))
 }
 
-/// Plans what can change on an existing load balancer. Source NAT exists only while it is
-/// dual-stack, and a UDP listener on a dual-stack one only while it has source NAT.
-pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<()> {
+/// Plans subnet and address type changes on an existing NLB. Source NAT requires dual-stack, and a
+/// UDP listener on a dual-stack NLB requires source NAT.
+pub(super) fn sync(input: &PlanInput, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<()> {
     let change =
         || Change::new(Action::Update, Kind::Network.to_string(), &lb.name).part(Part::Address);
-    let (old, mut mappings) = (lb.subnets(), moved(facts, spec, lb, plan)?);
+    let old = lb.subnets();
+    let mut mappings = moved(input, spec, lb, plan)?;
     let new: Vec<_> = mappings.iter().map(|mapping| mapping.subnet.clone()).collect();
     let without_ipv6 = |ids: &[String]| {
-        facts.seen.subnets.iter().find(|it| ids.contains(&it.id) && it.ipv6_cidr.is_none())
+        input.observed.subnets.iter().find(|it| ids.contains(&it.id) && it.ipv6_cidr.is_none())
     };
     let mut dual_stack = spec.addresses.dual_stack.unwrap_or(lb.dual_stack);
     if let Some(subnet) = without_ipv6(&new).filter(|_| dual_stack && !lb.dual_stack) {
         plan.unmet("IPv6NotServed", lacks_ipv6(subnet));
         dual_stack = false;
     }
-    check_family(facts, spec, dual_stack)?;
-    // What the old UDP listeners rule out waits until they have gone.
+    check_family(input, spec, dual_stack)?;
+    // Changes that conflict with the old UDP listeners wait until those are deleted.
     let has_udp = lb.listeners.iter().any(|it| transports(&it.protocol).contains(&"udp"));
     let turns_dual_stack = dual_stack && !lb.dual_stack;
     let [first, second] = if has_udp && (turns_dual_stack || lb.source_nat) {
-        [Stage::Detach, Stage::Remove]
+        [Stage::Detach, Stage::DeleteUnused]
     } else {
         [Stage::Configure, Stage::Prepare]
     };
@@ -145,7 +147,7 @@ pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) 
         .field("EnablePrefixForIpv6SourceNat", lb.source_nat, source_nat)
         .impact(if loses_subnet { Impact::InterruptsTraffic } else { Impact::None });
     let stage = match (moves_first, turns_dual_stack) {
-        (true, _) => Stage::Make,
+        (true, _) => Stage::Create,
         (_, true) => second,
         _ => first,
     };
@@ -153,20 +155,22 @@ pub(super) fn follow(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) 
     Ok(())
 }
 
-/// Discovery never moves a load balancer, and names move only an external one.
-fn moved(facts: &Facts, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<Vec<Mapping>> {
+/// The desired subnets. Discovery never moves an NLB, and the annotation moves only an external
+/// one.
+fn moved(input: &PlanInput, spec: &Spec, lb: &Network, plan: &mut Plan) -> Result<Vec<Mapping>> {
     if spec.subnets.is_empty() {
         return Ok(lb.mappings.clone());
     }
     if spec.external.is_some() {
-        return choose(facts, spec, lb.internal, &lb.mappings);
+        return choose(input, spec, lb.internal, &lb.mappings);
     }
     let actual = lb.subnets();
     let named =
-        subnets::choose(facts.site, &facts.seen.subnets, &spec.subnets, lb.internal, &actual);
+        subnets::choose(input.site, &input.observed.subnets, &spec.subnets, lb.internal, &actual);
     let named: Vec<_> = named.unwrap_or_default().into_iter().map(|subnet| &subnet.id).collect();
     if BTreeSet::from_iter(named.iter().copied()) != BTreeSet::from_iter(&actual) {
-        let (name, actual) = (a::SUBNETS.name, listed(&actual));
+        let name = a::SUBNETS.name;
+        let actual = listed(&actual);
         let why = format!(
             "{name}: the load balancer stays in {actual}; only a new Service can have others"
         );

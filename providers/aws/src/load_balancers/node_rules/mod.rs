@@ -1,4 +1,4 @@
-//! The rules in the Nodes' security groups that let a load balancer's traffic in.
+//! The rules in the Nodes' security groups that allow a load balancer's traffic.
 
 mod plan;
 mod request;

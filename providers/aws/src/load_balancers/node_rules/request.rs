@@ -1,21 +1,21 @@
-//! What one load balancer needs of the Nodes' groups, and which rules that adds to or removes from
-//! each. All Services share these groups, and some of the rules.
+//! The Node rules that one load balancer needs, and their diff against each security group. All
+//! Services share these groups, and some of the rules.
 
 use std::collections::BTreeSet;
 
 use crate::account::Site;
 use crate::load_balancers::groups::{Group, Rule, Rules};
-use crate::load_balancers::seen::Uses;
+use crate::load_balancers::observed::Uses;
 use crate::load_balancers::spec::EVERYONE;
 
-/// The descriptions that mark the rules of network load balancers. The first two go on with the
-/// load balancer's name; the third is shared by all.
+/// The descriptions that mark NLB rules. The first two are followed by the load balancer's name;
+/// the third is shared by all.
 pub(super) const CLIENT: &str = "kubernetes.io/rule/nlb/client=";
 pub(super) const HEALTH: &str = "kubernetes.io/rule/nlb/health=";
 const MTU: &str = "kubernetes.io/rule/nlb/mtu";
 
-/// Describes the rule for a classic load balancer's new group, and goes on with the old one's ID.
-/// After a crash, nothing else tells the old group from an extra one whose rule is the user's.
+/// The description of the rule for a CLB's new group, followed by the old group's ID. After a
+/// crash, nothing else distinguishes the old group from an extra one whose rule is the user's.
 pub(super) const REPLACES: &str = "kubernetes.io/rule/elb/replaces=";
 
 #[derive(Clone, Debug, Default)]
@@ -23,14 +23,14 @@ pub(in crate::load_balancers) struct Request {
     pub(super) balancer: String,
     pub(super) wanted: Rules,
     /// The groups that should hold the wanted rules.
-    pub(super) hosts: BTreeSet<String>,
-    /// Whether `hosts` is complete, so that other groups may lose the wanted rules.
+    pub(super) host_groups: BTreeSet<String>,
+    /// Whether `host_groups` is complete, so that other groups may lose the wanted rules.
     pub(super) complete: bool,
-    /// Whether the rules with the load balancer's name in their description are concerned.
+    /// Whether this covers the rules that have the load balancer's name in their description.
     pub(super) described: bool,
-    /// The load balancer's own group. Any rule that trusts it is ours.
+    /// The load balancer's own group. Any rule that allows all traffic from it is ours.
     pub(super) own_group: Option<String>,
-    /// What it has used so far and may share with others.
+    /// The groups and ports that it has used so far, and may share with others.
     pub(super) before: Uses,
 }
 
@@ -44,17 +44,18 @@ impl Request {
     pub(super) fn is_in(&self, group: &Group) -> bool {
         group.rules.iter().any(|(rule, note)| match rule.trusted_group() {
             Some(source) => self.before.groups.contains(source) && *source != group.id,
-            None => self.signed(note),
+            None => self.names_this_balancer(note),
         })
     }
 
-    fn signed(&self, description: &str) -> bool {
+    fn names_this_balancer(&self, description: &str) -> bool {
         self.described && balancer_of(description) == Some(&self.balancer)
     }
 
-    /// Whether a surplus rule admits clients to a node port that stays. A probe's rule on a port
-    /// that opens to all goes in the same call: left alone, it would pass for one of Go's.
-    pub(super) fn is_stranger(&self, rule: &Rule, description: &str) -> bool {
+    /// Whether a surplus rule allows unwanted clients to a node port that stays. A health check
+    /// rule on a port that is opened to all is revoked with them: otherwise it would look like one
+    /// of Go's.
+    pub(super) fn allows_unwanted_source(&self, rule: &Rule, description: &str) -> bool {
         let mut clients = self.wanted.iter().filter(|(_, note)| note.starts_with(CLIENT));
         if description.starts_with(HEALTH) {
             let open = rule.ports.map(|(port, _)| Rule::port("tcp", port, EVERYONE));
@@ -75,14 +76,14 @@ impl Request {
         missing
     }
 
-    /// `others` is what all other load balancers use.
+    /// The rules to remove from the group. `others` is what all other load balancers use.
     pub(in crate::load_balancers) fn surplus(
         &self,
         site: &Site,
         group: &Group,
         others: &Uses,
     ) -> Rules {
-        let host = self.hosts.contains(&group.id);
+        let host = self.host_groups.contains(&group.id);
         let is_the_clusters = host || site.cluster.marks(&group.tags);
         let goes = |(rule, note): &(&Rule, &String)| {
             let wanted = self.wanted.contains_key(rule);
@@ -94,15 +95,18 @@ impl Request {
                     let plain = note.is_empty() || note.starts_with(REPLACES);
                     self.before.groups.contains(source) && plain && is_the_clusters
                 }
-                // The first to probe a port names its rule, and the last removes it.
+                // A health check rule is shared: it is named after its first user, and removed by
+                // its last.
                 (None, Some(port)) if others.probe_ports.contains(&port) => false,
-                (None, Some(port)) if others.traffic_ports.contains(&port) => self.signed(note),
+                (None, Some(port)) if others.traffic_ports.contains(&port) => {
+                    self.names_this_balancer(note)
+                }
                 (None, Some(port))
                     if self.before.probe_ports.contains(&port) && is_the_clusters =>
                 {
                     true
                 }
-                (None, _) => self.signed(note),
+                (None, _) => self.names_this_balancer(note),
             };
             ours && (!wanted || (self.complete && !host))
         };

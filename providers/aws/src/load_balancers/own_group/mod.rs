@@ -1,4 +1,4 @@
-//! The security group that we make for one load balancer.
+//! The security group that we create for one load balancer.
 
 mod plan;
 mod write;

@@ -1,4 +1,4 @@
-//! The writes of a load balancer's own security group, but for its rules.
+//! The writes of a load balancer's own security group, except its rules.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::load_balancers::groups::{Group, Groups};
 
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) enum Write {
-    /// The group's name stands for its ID until it has one.
+    /// The group's name is a placeholder for its ID until it is created.
     Create {
         group: Arc<Group>,
         description: String,

@@ -13,7 +13,7 @@ const SOURCE_NAT_PREFIX_LENGTH: u8 = 80;
 /// Each list is empty, or has one item for each subnet.
 #[derive(Clone, Debug, Default)]
 pub(in crate::load_balancers) struct Addresses {
-    /// `None` leaves an existing load balancer as it is, and so does the next.
+    /// `None` leaves an existing load balancer as it is, here and in `source_nat`.
     pub dual_stack: Option<bool>,
     pub source_nat: Option<bool>,
     /// Whether the first target group is of IPv6.

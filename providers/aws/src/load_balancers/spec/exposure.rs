@@ -8,7 +8,6 @@ use crate::load_balancers::groups::Source;
 
 pub(in crate::load_balancers) const EVERYONE: &str = "0.0.0.0/0";
 pub(in crate::load_balancers) const EVERYONE_V6: &str = "::/0";
-const SOURCE_RANGES: &str = "service.beta.kubernetes.io/load-balancer-source-ranges";
 
 #[derive(Clone, Debug)]
 pub(in crate::load_balancers) struct Exposure {
@@ -18,11 +17,11 @@ pub(in crate::load_balancers) struct Exposure {
     pub scheme_annotation: Option<&'static str>,
     /// Ranges and prefix lists.
     pub sources: Vec<Source>,
-    /// Whether the Service names its sources.
+    /// Whether the Service sets source ranges or prefix lists.
     pub names_sources: bool,
-    /// Whether they leave somebody out.
+    /// Whether the sources exclude anyone.
     pub is_restricted: bool,
-    /// What to say of a restriction whose name is misspelt.
+    /// The message for a restricting annotation whose name is misspelt.
     pub misspelling: Option<String>,
 }
 
@@ -77,18 +76,12 @@ fn misspelling(annotations: Annotations, is_internal: bool) -> Option<String> {
     let schemes = [a::SCHEME, a::INTERNAL].into_iter().filter(|_| !is_internal);
     let all = schemes.chain([a::SUBNETS, a::GROUPS, a::PREFIX_LISTS]);
     let absent = all.filter(|it| annotations.raw(it).is_none()).map(|it| it.name);
-    absent.chain([SOURCE_RANGES]).find_map(|name| {
-        let restricts = |(_, value): &(&str, &str)| {
-            !matches!(value.trim(), "" | "false" | "internet-facing" | EVERYONE)
-        };
-        let (other, _) = annotations.misspellings_of(name).find(restricts)?;
-        Some(format!(
-            "{other} is not known, and the Service is more exposed without it; did you mean {name}?"
-        ))
+    annotations.misspelt_restriction(absent.chain([Service::SOURCE_RANGES]), |_, value| {
+        !matches!(value.trim(), "" | "false" | "internet-facing" | EVERYONE)
     })
 }
 
-/// Where the two annotations disagree, Go obeys the one and aws-load-balancer-controller the other.
+/// If the two annotations disagree, Go obeys `internal` and aws-load-balancer-controller `scheme`.
 fn scheme(annotations: Annotations, is_external: bool) -> Result<(bool, Option<&'static str>)> {
     let new = either(annotations, &a::SCHEME, ["internal", "internet-facing"])?;
     let old = if is_external {
@@ -98,7 +91,8 @@ fn scheme(annotations: Annotations, is_external: bool) -> Result<(bool, Option<&
     };
     Ok(match (new, old) {
         (Some(false), Some(true)) if is_external => {
-            let (new, old) = (a::SCHEME.name, a::INTERNAL.name);
+            let new = a::SCHEME.name;
+            let old = a::INTERNAL.name;
             return Err(Error::invalid(format!("{new} contradicts {old}; remove one of them")));
         }
         (Some(true), _) => (true, Some(a::SCHEME.name)),

@@ -9,13 +9,14 @@ use crate::load_balancers::external;
 /// After this many seconds a network load balancer drops an idle connection.
 const NLB_IDLE_TIMEOUT: u32 = 350;
 
-/// A warning for each of `settings` that is set, though `why` makes it idle.
-pub(in crate::load_balancers) fn inert(
+/// A warning for each of `settings` that is set but has no effect, because of `why`.
+pub(in crate::load_balancers) fn warn_ignored(
     annotations: Annotations,
     settings: &[Setting],
     why: &str,
 ) -> Vec<Warning> {
-    let is_lost = |it: &&Setting| annotations.text(it).is_some_and(|text| !holds_anyway(it, text));
+    let is_lost =
+        |it: &&Setting| annotations.text(it).is_some_and(|text| !is_satisfied_anyway(it, text));
     settings.iter().filter(is_lost).map(|setting| ignored(setting.name, why)).collect()
 }
 
@@ -23,8 +24,8 @@ fn ignored(name: &str, why: &str) -> Warning {
     Warning::new("IgnoredAnnotation", format!("{name} has no effect: {why}"))
 }
 
-/// Whether a load balancer that ignores the annotation gives what it asks for all the same.
-fn holds_anyway(setting: &Setting, value: &str) -> bool {
+/// Whether the load balancer behaves as the ignored annotation asks anyway.
+fn is_satisfied_anyway(setting: &Setting, value: &str) -> bool {
     let same = [
         (a::LOG_INTERVAL, "5"),
         (a::TARGET_TYPE, "instance"),
@@ -45,20 +46,20 @@ pub(super) fn of(service: &Service, kind: Kind) -> Vec<Warning> {
     let mut warnings = annotations.unknown(ANNOTATIONS, is_ours);
     let idle = if kind == Kind::Classic { a::NETWORK_ONLY } else { a::CLASSIC_ONLY };
     let why = format!("this is a {kind}");
-    warnings.extend(inert(annotations, idle, &why));
+    warnings.extend(warn_ignored(annotations, idle, &why));
     let mut usual =
         vec![(a::BACKEND, &["http", "https", "ssl", "tcp"][..], "traffic is passed on as it is")];
     if external::is_selected(service) {
-        warnings.extend(inert(annotations, &[a::EXTRA_GROUPS], &why));
+        warnings.extend(warn_ignored(annotations, &[a::EXTRA_GROUPS], &why));
         if service.load_balancer_ip.is_some() {
             warnings.push(ignored("spec.loadBalancerIP", &format!("see {}", a::EIPS.name)));
         }
     } else {
         if kind == Kind::Network {
-            warnings.extend(inert(annotations, &[a::PROXY], &why));
+            warnings.extend(warn_ignored(annotations, &[a::PROXY], &why));
         }
         let why = format!("{} is not external", a::TYPE.name);
-        warnings.extend(inert(annotations, a::EXTERNAL_ONLY, &why));
+        warnings.extend(warn_ignored(annotations, a::EXTERNAL_ONLY, &why));
         let for_one_port = service.annotations.keys().filter(|name| is_for_one_port(name));
         warnings.extend(for_one_port.map(|name| ignored(name, &why)));
         usual.push((a::TYPE, &["nlb"], "this is a classic load balancer"));

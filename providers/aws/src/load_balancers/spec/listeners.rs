@@ -8,7 +8,7 @@ use super::Kind;
 use crate::load_balancers::annotations::{self as a, strings};
 use crate::load_balancers::external;
 
-/// The port of a target group whose Pods each have their own. No traffic goes to it.
+/// A placeholder port for a target group whose Pods use a named port. No traffic goes to it.
 const NAMED_PORT: u16 = 1;
 const ALPN_POLICIES: [&str; 5] =
     ["HTTP1Only", "HTTP2Only", "HTTP2Optional", "HTTP2Preferred", "None"];
@@ -21,7 +21,7 @@ pub(in crate::load_balancers) struct Listener {
     /// With IP targets, the target port.
     pub node_port: i32,
     pub node_protocol: String,
-    /// The default one.
+    /// The default certificate.
     pub certificate: Option<String>,
 }
 
@@ -56,7 +56,8 @@ impl Tls {
         let extra_certificates: BTreeSet<_> =
             all.filter(|it| Some(it) != default.as_ref()).collect();
         if kind == Kind::Classic && !extra_certificates.is_empty() {
-            let (name, other) = (a::CERTIFICATE.name, a::TYPE.name);
+            let name = a::CERTIFICATE.name;
+            let other = a::TYPE.name;
             return Err(Error::invalid(format!(
                 "{name}: a {kind} takes one certificate; for several, set {other} to nlb"
             )));
@@ -132,8 +133,7 @@ fn is_tls_port(annotations: Annotations, port: &Port) -> bool {
     listed.is_empty() || listed.iter().any(names)
 }
 
-/// The node port for a probe that speaks TLS: that of the first port that can be meant to. Port 80
-/// comes last.
+/// The node port for an SSL health check: that of the first TLS port, with port 80 last.
 pub(super) fn tls_node_port(service: &Service) -> Option<i32> {
     let annotations = Annotations::new(&service.annotations);
     let ports = service.ports.iter().filter(|port| port.node_port.is_some());

@@ -1,4 +1,4 @@
-//! What a Service asks for, checked and typed.
+//! What a Service asks for, parsed and validated.
 
 mod addresses;
 mod exposure;
@@ -12,7 +12,7 @@ use cloud_api::{Affinity, Annotations, Error, Result, Service, Tags, TrafficPoli
 
 pub(super) use self::addresses::Addresses;
 pub(super) use self::exposure::{EVERYONE, EVERYONE_V6, Exposure};
-pub(super) use self::lint::inert;
+pub(super) use self::lint::warn_ignored;
 pub(super) use self::listeners::{Listener, Tls, transports};
 use super::annotations::{self as a, pairs, strings};
 use super::attributes::{self, Attributes};
@@ -117,7 +117,7 @@ impl Spec {
         Ok(spec)
     }
 
-    /// Whether the targets of a listener see the addresses of its clients.
+    /// Whether the listener's targets see the client IP.
     pub fn shows_clients(&self, listener: &Listener) -> bool {
         let is_ip = self.external.as_ref().is_some_and(|external| external.ip_targets);
         let attributes = self.target_attributes.get(&listener.port);
@@ -125,8 +125,8 @@ impl Spec {
         listener.carries("udp") || asked.map_or(!is_ip, |value| value != "false")
     }
 
-    /// Whether some clients reach the targets from the load balancer's own addresses. A dual-stack
-    /// one translates those of the other family.
+    /// Whether some client IPs are hidden behind the load balancer's own addresses. A dual-stack
+    /// NLB translates clients of the other IP family.
     pub fn hides_clients(&self) -> bool {
         self.addresses.is_dual_stack() || !self.listeners.iter().all(|it| self.shows_clients(it))
     }

@@ -1,4 +1,4 @@
-//! How one Service's entries on one load balancer differ from what it wants.
+//! Diffs one Service's frontends, pools, probes and rules on one load balancer against its spec.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,7 @@ pub(super) struct Diff {
     old_rules: Vec<Name>,
     old_probes: Vec<Name>,
     old_pools: Vec<Name>,
-    /// The frontends that nothing uses once the rules are as wanted.
+    /// The frontends that are unused once the rules are updated.
     pub old_frontends: Vec<Name>,
 }
 
@@ -154,7 +154,8 @@ impl Diff {
 
         let mut frontends: BTreeSet<_> = rules.map(|rule| rule.frontend.id.last()).collect();
         frontends.extend(balancer.frontends.owned_by(prefix).map(|it| it.name.clone()));
-        // Once its rules have left a frontend that another Service made, only the address tells.
+        // A frontend that another Service created, and that our rules have left, is found only by
+        // address.
         let mut former = view.footprint(prefix).addresses(view);
         former.retain(|address| !task.addresses.iter().flatten().any(|own| own == address));
         for frontend in balancer.frontends.iter().filter(|_| !former.is_empty()) {
@@ -171,7 +172,7 @@ impl Diff {
                 && !balancer.users_of(name).any(is_others)
         });
         self.old_frontends = frontends.into_iter().collect();
-        // No PUT can take away a load balancer's last frontend.
+        // Azure rejects a PUT that removes a load balancer's last frontend.
         if kept.frontends.is_empty()
             && self.old_frontends.len() == balancer.frontends.iter().len()
             && must_stay(view, placement, balancer)
@@ -180,13 +181,13 @@ impl Diff {
         }
     }
 
-    /// The Service's own pools that it no longer needs. With one load balancer, only its rules can
-    /// tell that such a pool is from a time when there were several.
+    /// Finds the Service's own pools that it no longer needs. With a single load balancer, such a
+    /// pool is left from a config with several, and only the rules that use it identify it.
     fn add_old_pools(&mut self, view: &View, task: &Task, balancer: &LoadBalancer, kept: &Kept) {
         for name in task.wanted.local_pools.iter().filter(|name| !kept.pools.contains(name)) {
             let Some(pool) = balancer.pools.get(name) else { continue };
             let users: Vec<_> = balancer.users_of_pool(name).map(|it| names::owner(it)).collect();
-            // `a-b/c` and `a/b-c` have one name for their pools.
+            // The Services `a-b/c` and `a/b-c` have the same pool name.
             let may_await_it = |other: &Service| {
                 other.uid != *task.uid()
                     && other.want == Want::Present
@@ -205,7 +206,7 @@ impl Diff {
         }
     }
 
-    /// Puts the new pools in, so that they can be filled before any rule leads to them.
+    /// Adds the new backend pools, so that they can be filled before any rule uses them.
     pub(super) fn put_pools(&self, draft: &mut LoadBalancer) -> Vec<Change> {
         let mut changes = Vec::new();
         for name in &self.pools {
@@ -215,8 +216,8 @@ impl Diff {
         changes
     }
 
-    /// Puts the new frontends in. One that is replaced loses its rules, which would otherwise
-    /// serve the new address at once.
+    /// Adds the new frontends. A replaced frontend loses its rules, which would otherwise serve the
+    /// new address at once.
     pub(super) fn reserve(
         &self,
         view: &View,
@@ -232,8 +233,8 @@ impl Diff {
         changes
     }
 
-    /// Puts all that is wanted in, and takes the old rules, probes and pools out.
-    pub(super) fn settle_rules(&self, view: &View, draft: &mut LoadBalancer) -> Vec<Change> {
+    /// Adds everything that is desired, and removes the old rules, probes and pools.
+    pub(super) fn update_rules(&self, view: &View, draft: &mut LoadBalancer) -> Vec<Change> {
         let mut changes = self.put_frontends(view, draft);
         changes.extend(self.put_pools(draft));
         for probe in &self.probes {
@@ -279,7 +280,7 @@ fn remove_rule(draft: &mut LoadBalancer, name: &Name) -> Change {
     Change::new(Action::Delete, rule::KIND, name.clone()).impact(Impact::InterruptsTraffic)
 }
 
-/// `is_moved` if its address goes on to another load balancer.
+/// `is_moved` if its address moves to another load balancer.
 pub(super) fn remove_frontend(draft: &mut LoadBalancer, name: &Name, is_moved: bool) -> Change {
     draft.frontends.remove(name);
     let impact = if is_moved { Impact::InterruptsTraffic } else { Impact::ChangesAddress };
@@ -301,7 +302,7 @@ fn check_port(view: &View, task: &Task, balancer: &LoadBalancer, wanted: &Rule) 
     Err(Error::unready(format!("port {port} of this address is taken by {taker}")))
 }
 
-/// Refuses a pool that has the name of the Service's own, and is somebody else's. The rules that a
+/// Fails if a pool with the name of the Service's own pool belongs to someone else. Rules that a
 /// deleted Service has left behind do not count.
 fn check_pool(
     view: &View,
@@ -326,7 +327,7 @@ fn check_pool(
     )))
 }
 
-/// Whether the load balancer is not ours to delete, even with no Service on it.
+/// Whether the load balancer must not be deleted, even with no Service on it.
 fn must_stay(view: &View, placement: &Placement, balancer: &Resource<LoadBalancer>) -> bool {
     let is_ours = |pool: &Resource<BackendPool>| {
         names::is_shared_pool(&view.config.cluster, &pool.name)

@@ -1,4 +1,4 @@
-//! What each Service occupies in the cloud, on either side of any write that is under way.
+//! The cloud resources that each Service uses, before or after any write in flight.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -18,11 +18,11 @@ use crate::resource::{Id, Name};
 pub(super) struct Footprint<'a> {
     /// `None` if the cluster lists no such Service.
     pub service: Option<&'a Service>,
-    /// The frontends that are named after it or carry its rules, by load balancer.
+    /// The frontends that are named after it or have its rules, by load balancer.
     pub frontends: BTreeSet<(Id, Name)>,
     /// The addresses of those frontends.
     pub addresses_in_use: BTreeSet<String>,
-    /// The addresses that its spec names, if it is due.
+    /// The addresses that its spec requests, if it is being synced.
     pub asked: BTreeSet<String>,
     pub paths: Vec<Path>,
     /// The public IPs on its frontends.
@@ -31,11 +31,11 @@ pub(super) struct Footprint<'a> {
     pub tagged_ips: BTreeSet<Id>,
 }
 
-/// One way that traffic takes through a load balancing rule.
+/// The path of traffic through one load balancing rule.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Path {
     pub placement: Placement,
-    /// The Service's UID, if the rule leads to a pool of its own.
+    /// The Service's UID, if the rule uses the Service's own backend pool.
     pub local: Option<Uid>,
     pub address: Option<String>,
     pub route: Route,
@@ -48,7 +48,7 @@ impl Path {
 }
 
 impl Footprint<'_> {
-    /// Every address that it has, had or asks for.
+    /// Every address that it has, had or requests.
     pub(super) fn addresses(&self, view: &View) -> BTreeSet<String> {
         let status = self.service.iter().flat_map(|it| &it.ingress).map(ToString::to_string);
         let tagged = self.tagged_ips.iter().filter_map(|id| view.public_ip_address(id));

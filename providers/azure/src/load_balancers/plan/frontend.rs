@@ -15,7 +15,7 @@ use crate::resource::{Id, Name, Reference, Resource};
 
 pub(super) const KIND: &str = "frontend";
 
-/// The frontend that exists for the stack. `public_ip` is that of a public Service.
+/// The existing frontend for this IP family. `public_ip` is set for a public Service.
 pub(super) fn find<'a>(
     view: &View,
     task: &Task<'a>,
@@ -49,7 +49,7 @@ pub(super) fn held(view: &View, task: &Task, spec: &Spec, balancer: &LoadBalance
     found.map(|frontend| frontend.name.clone()).collect()
 }
 
-/// The address of an internal stack, once no write that is under way can change it.
+/// The private address for one IP family, once no write in flight can change it.
 pub(super) fn private_address(
     view: &View,
     task: &Task,
@@ -64,7 +64,7 @@ pub(super) fn private_address(
     addresses.all(|other| other.as_ref() == Some(&first)).then_some(first)
 }
 
-/// A frontend for a stack that has none. `taken` are the names that its other stacks use.
+/// A new frontend for one IP family. `taken` are the names that the Service's other family uses.
 pub(super) fn build(
     view: &View,
     task: &Task,
@@ -104,15 +104,15 @@ pub(super) fn build(
         IpAllocationMethod::Dynamic
     });
     frontend.private_ip = fixed.map(|ip| ip.to_string()).unwrap_or_default();
-    // The zones of a frontend cannot change, and its successor keeps them.
+    // The zones of a frontend cannot change, so its replacement keeps them.
     let mut own = balancer.frontends.owned_by(task.prefix());
     let old = balancer.frontends.get(&name).or_else(|| own.find(|it| it.family() == stack.family));
     frontend.zones = old.map_or_else(|| view.zones(), |old| Ok(old.zones.clone()))?;
     Ok(frontend)
 }
 
-/// A frontend that was lost, or has left another load balancer, comes back at the address that
-/// clients know.
+/// The address in the Service's status, so that a frontend which was deleted, or moves from another
+/// load balancer, is recreated at the address that clients know.
 fn former_address(
     view: &View,
     task: &Task,

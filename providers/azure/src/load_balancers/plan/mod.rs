@@ -1,13 +1,22 @@
-//! The step function: from what Services want and what was observed, the calls that are safe now.
+//! The planner: from the Services and the observed state, returns the calls that are safe now.
 //!
-//! It remembers nothing. Each module works out how one kind of resource differs from what is
-//! wanted, and [`order`] says which of those differences may be written yet.
+//! It keeps no state. Each module diffs one kind of resource against the desired state, and
+//! [`order`] decides which of those differences may be written yet.
+//!
+//! Terms used in these modules:
+//!
+//! - A *task* is a Service that is being synced.
+//! - A *stack* is the part of a Service for one IP family.
+//! - A *prefix* is the Service's cloud name, with which the names of its resources start.
+//! - The *versions* of a resource are its states before and after a write in flight.
+//! - An *NSG entry* is one destination of one NSG rule.
+//! - A *config entry* is one item of `multipleStandardLoadBalancerConfigurations`.
 
 mod balancer;
-mod carriers;
 mod footprint;
 mod frontend;
 mod moving;
+mod moving_addresses;
 pub(crate) mod names;
 pub(crate) mod nsg;
 mod order;
@@ -31,7 +40,7 @@ use std::time::Duration;
 use cloud_api::{Error, Uid};
 use cloud_kit::{Next, Pass};
 
-use self::carriers::Carriers;
+use self::moving_addresses::MovingAddresses;
 use self::placing::Placer;
 use self::pools::Pools;
 pub(super) use self::pools::{NODE_LABELS, is_eligible};
@@ -39,13 +48,13 @@ use self::steps::Steps;
 use self::task::Task;
 use self::view::View;
 use super::Wanted;
+use super::assignment_cache::Assignments;
 use super::call::Call;
 use super::placement::PoolSet;
-use super::roster::Seating;
 use super::state::State;
 use crate::config::Config;
 
-/// How the cloud differs from what the due Services want.
+/// How the cloud differs from the desired state of the Services being synced.
 struct Plan<'a> {
     view: &'a View<'a>,
     tasks: &'a [Task<'a>],
@@ -53,13 +62,13 @@ struct Plan<'a> {
     nsg: nsg::Diff<'a>,
     /// The Services for which nothing may be written until their public IPs have been read by ID.
     unconfirmed: BTreeSet<&'a Uid>,
-    /// How the members of each set of pools stand.
+    /// The state of the members of each set of backend pools.
     members: BTreeMap<PoolSet, pools::Status>,
-    /// When each Service has to look again at pools that are not its own.
+    /// When each Service must be synced again for backend pools that are not its own.
     revisits: BTreeMap<&'a Uid, Duration>,
     /// Whether all Services wait for the VM sets of the Nodes to be read.
     awaits_machines: bool,
-    /// The Services that cannot go on.
+    /// The Services that have failed.
     errors: BTreeMap<&'a Uid, Error>,
 }
 
@@ -67,7 +76,7 @@ pub(super) fn next(
     config: &Config,
     pass: &Pass<Wanted>,
     state: &State,
-) -> (Next<Call>, Option<Seating>) {
+) -> (Next<Call>, Option<Assignments>) {
     let view = View::new(config, pass, state);
     let mut steps = Steps::new(pass, state);
     let mut next = Next::default();
@@ -99,17 +108,17 @@ pub(super) fn next(
     };
     plan.confirm_public_ips(&mut steps);
     plan.check_destinations();
-    plan.follow_nodes(&mut steps);
+    plan.sync_members(&mut steps);
     plan.write_nsg(&mut steps);
     plan.write_private_links(&mut steps);
-    let carriers = Carriers::new(&plan, pass);
+    let moving_addresses = MovingAddresses::new(&plan, pass);
     for placement in &view.placements {
-        plan.write_balancer(placement, &carriers, &mut steps);
+        plan.write_balancer(placement, &moving_addresses, &mut steps);
     }
     plan.write_public_ips(&mut steps);
     plan.report(&mut steps, &mut next);
     steps.finish(&mut next);
-    (next, pools.seating(&tasks))
+    (next, pools.assignments(&tasks))
 }
 
 impl<'a> Plan<'a> {

@@ -1,7 +1,8 @@
-//! The order of a move to other backend pools, on the same load balancer or on another of its kind.
+//! Orders a Service's move to other backend pools, on the same load balancer or another one.
 //!
-//! An address can be on one frontend only. So a Service that keeps its address leaves its old load
-//! balancer before it enters the new one, and is not reached in between. All else comes first.
+//! An address can be on only one frontend. So a Service that keeps its address must leave its old
+//! load balancer before it joins the new one, and is unreachable in between. Everything else is
+//! prepared first, to keep that gap short.
 
 use cloud_api::{Error, Result};
 
@@ -11,11 +12,11 @@ use super::task::Task;
 use super::view::View;
 use super::{Plan, frontend, names};
 
-/// Refuses a move whose address the old load balancer cannot let go of.
-pub(super) fn check_givers(view: &View, task: &Task, spec: &Placed) -> Result<()> {
-    for giver in &spec.givers {
-        let Some(balancer) = view.balancer(giver) else { continue };
-        let going = Diff::new(view, task, giver, Some(balancer))?.old_frontends;
+/// Fails if the old load balancer cannot release the Service's address.
+pub(super) fn check_address_release(view: &View, task: &Task, spec: &Placed) -> Result<()> {
+    for old_holder in &spec.old_holders {
+        let Some(balancer) = view.balancer(old_holder) else { continue };
+        let going = Diff::new(view, task, old_holder, Some(balancer))?.old_frontends;
         let mut held = frontend::held(view, task, spec, balancer).into_iter();
         let Some(name) = held.find(|name| !going.contains(name)) else { continue };
         let reason = match balancer.users_of(&name).find(|it| names::owner(it) != *task.prefix()) {
@@ -24,7 +25,7 @@ pub(super) fn check_givers(view: &View, task: &Task, spec: &Placed) -> Result<()
         };
         return Err(Error::unready(format!(
             "it cannot take its address from {} to {}: {reason}",
-            giver.id.last(),
+            old_holder.id.last(),
             spec.placement.id.last()
         )));
     }
@@ -32,7 +33,7 @@ pub(super) fn check_givers(view: &View, task: &Task, spec: &Placed) -> Result<()
 }
 
 impl Plan<'_> {
-    /// Refuses to lead a Service from pools that have members to a load balancer without Nodes.
+    /// Fails a Service that would move from pools with members to a load balancer without Nodes.
     pub(super) fn check_destinations(&mut self) {
         for task in self.tasks.iter().filter(|_| self.view.config.has_several_balancers()) {
             let Some(spec) = task.spec() else { continue };
@@ -52,15 +53,15 @@ impl Plan<'_> {
         }
     }
 
-    /// Whether the Service's traffic is about to go to other pools with no overlap, so that those
-    /// have to be made and filled before its rules change.
+    /// Whether the Service's traffic is about to switch to other pools with no overlap, so that
+    /// those must be created and filled before its rules change.
     pub(super) fn awaits_pools(&self, task: &Task, spec: &Placed) -> bool {
         let placement = &spec.placement;
         let mut present = self.view.footprint(task.prefix()).paths.iter();
-        let reroutes = !spec.givers.is_empty()
+        let reroutes = !spec.old_holders.is_empty()
             || present.any(|path| path.placement == *placement && path.local != spec.local);
-        // No load balancer can be made, or kept, for the sake of a pool alone.
-        if !reroutes || !self.follows(task, placement) {
+        // A load balancer cannot exist with only a backend pool.
+        if !reroutes || !self.syncs_members_of(task, placement) {
             return false;
         }
         let pools = spec.pools();
@@ -68,7 +69,7 @@ impl Plan<'_> {
             || self.members.get(&pools).is_none_or(|members| members.incomplete)
     }
 
-    /// Whether nothing but the Service's address keeps the new load balancer from serving it.
+    /// Whether the new load balancer is ready to serve the Service, except for its address.
     pub(super) fn may_hand_over(&self, task: &Task, spec: &Placed) -> bool {
         let placement = &spec.placement;
         self.has_public_ips(task)

@@ -8,7 +8,7 @@ use crate::resource::id::name_of;
 use crate::resource::load_balancer::BackendPool;
 use crate::resource::{Name, Resource};
 
-/// Azure's 80 characters, less the room for `-IPv6`.
+/// Azure's limit of 80 characters, minus room for `-IPv6`.
 const LONGEST: usize = 75;
 pub(crate) const LONGEST_POOL: usize = 80;
 pub(super) const SHARED_PROBE: &str = "cluster-service-shared-health-probe";
@@ -18,7 +18,7 @@ pub(crate) fn owner(name: &str) -> Name {
     name.split('-').next().unwrap_or(name).into()
 }
 
-/// Whether some Service, perhaps a deleted one, gave the name.
+/// Whether the name was generated for a Service, perhaps a deleted one.
 pub(crate) fn is_of_a_service(name: &str) -> bool {
     cloud_api::Uid::is_cloud_name(owner(name).key())
 }
@@ -38,7 +38,7 @@ pub(crate) fn is_shared_pool(cluster: &str, name: &str) -> bool {
     })
 }
 
-/// The pool that a `Local` Service has to itself when there are several load balancers.
+/// The name of a `Local` Service's own backend pool, when there are several load balancers.
 pub(crate) fn local_pool(service: &Service, family: IpFamily) -> Name {
     let suffix = if family == IpFamily::V6 { "-ipv6" } else { "" };
     format!("{}-{}{suffix}", service.namespace, service.name).to_lowercase().into()
@@ -86,8 +86,8 @@ pub(crate) fn public_ip(cluster: &str, prefix: &str, prefix_id: Option<&str>) ->
     cut(&format!("{cluster}-{prefix}{tail}"), LONGEST)
 }
 
-/// The names that a stack's resource may have, the usual one first. The others come about when
-/// a Service gains or loses a family, which must not cost it its address.
+/// The names that a resource for one IP family may have, the usual one first. The others occur
+/// after a Service gains or loses a family, which must not change its address.
 pub(super) fn variants(base: &str, stack: &Stack) -> [Name; 3] {
     [format!("{base}{}", stack.suffix), base.to_owned(), format!("{base}-{}", stack.family)]
         .map(Name::from)

@@ -1,17 +1,17 @@
-//! All that orders one write after another.
+//! The rules that make one write wait for another.
 //!
-//! Each predicate holds on both sides of a write that is under way. So whichever writes land, and
-//! wherever the process dies, no Service is open to more than it asks for or loses a way that it
-//! still needs.
+//! Each predicate holds both before and after a write in flight. So whichever writes succeed, and
+//! wherever the process dies, no Service is more exposed than it asks for, or loses a traffic path
+//! that it still needs.
 //!
-//! 1. A frontend comes only once its public IP is settled.
-//! 2. A rule opens a new path only once the NSG entries for that path are settled, and no backend
-//!    is on its way out of the pool.
-//! 3. A Node joins a pool only once the entries for node ports name it.
-//! 4. A Service leaves its old load balancer only once its new path is whole, unless that path
+//! 1. A frontend is added only once its public IP is provisioned.
+//! 2. A load balancing rule opens a new path only once the NSG entries for that path are in place,
+//!    and no backend is being removed from the pool.
+//! 3. A Node joins a pool only once it is in the NSG entries for node ports.
+//! 4. A Service leaves its old load balancer only once its new path is complete, unless that path
 //!    needs its address: see [`moving`](super::moving).
-//! 5. Teardown is the reverse: rules, then NSG entries, then the frontend or the public IP that
-//!    tells whose those entries are.
+//! 5. Teardown is the reverse: load balancing rules, then NSG entries, then the frontend or the
+//!    public IP that identifies the owner of those entries.
 
 use std::collections::BTreeSet;
 
@@ -29,7 +29,7 @@ use crate::resource::network::PublicIp;
 use crate::resource::{Id, Resource};
 
 impl Plan<'_> {
-    /// Rule 1.
+    /// Rule 1: whether the Service's public IPs are provisioned and up to date.
     pub(super) fn has_public_ips(&self, task: &Task) -> bool {
         let state = self.view.state;
         let is_settled = |id| {
@@ -43,7 +43,7 @@ impl Plan<'_> {
             && public_ip::edits(self.view, task).is_ok_and(|edits| edits.is_empty())
     }
 
-    /// Whether what the NSG shows is in force.
+    /// Whether the NSG's rules are in effect: it has not failed, and no operation is running.
     fn is_nsg_settled(&self) -> bool {
         self.view.nsg().is_none_or(|(id, nsg)| !nsg.has_failed() && !self.view.state.is_busy(id))
     }
@@ -53,12 +53,12 @@ impl Plan<'_> {
             && (self.is_nsg_settled() || !self.nsg.users.contains(task.uid()))
     }
 
-    /// Whether the Service's frontends have to come before its rules, since the entries that guard
-    /// them need the address that Azure chooses.
+    /// Whether the Service's frontends must be created before its rules, since the NSG entries that
+    /// protect them need the address that Azure assigns.
     pub(super) fn must_reserve(&self, task: &Task, placement: &Placement) -> bool {
         task.spec().is_some_and(|spec| {
             spec.placement == *placement
-                && spec.givers.is_empty()
+                && spec.old_holders.is_empty()
                 && placement.internal
                 && spec.access.deny_others
                 && spec.floating_ip
@@ -66,34 +66,35 @@ impl Plan<'_> {
         })
     }
 
-    /// Rules 1, 2 and 4: whether the Service's rules on the load balancer may be made as it wants.
-    pub(super) fn may_settle_rules(&self, task: &Task, placement: &Placement) -> bool {
+    /// Rules 1, 2 and 4: whether the Service's rules on the load balancer may be updated now.
+    pub(super) fn may_update_rules(&self, task: &Task, placement: &Placement) -> bool {
         let Some(spec) = task.spec() else { return true };
-        if spec.givers.contains(placement) {
+        if spec.old_holders.contains(placement) {
             return self.may_hand_over(task, spec);
         }
         if spec.placement != *placement {
-            return self.is_whole(task, spec);
+            return self.is_path_complete(task, spec);
         }
-        if !spec.givers.is_empty() || self.awaits_pools(task, spec) {
+        if !spec.old_holders.is_empty() || self.awaits_pools(task, spec) {
             return false;
         }
         let present = &self.view.footprint(task.prefix()).paths;
         let opens = !task.paths.iter().all(|path| present.contains(path));
-        // Azure's default rules keep a new public address shut, so its two writes need no order.
+        // Azure's default NSG rules block a new public address, so these two writes need no order.
         let is_shut = present.is_empty()
             && !placement.internal
             && spec.floating_ip
             && !spec.access.deny_others;
-        let names_members =
-            spec.floating_ip || spec.access.is_empty() || !self.pools.has_strangers(&spec.pools());
+        let names_members = spec.floating_ip
+            || spec.access.is_empty()
+            || !self.pools.has_unknown_members(&spec.pools());
         let is_guarded =
             self.has_entries(task) && names_members && !self.must_reserve(task, placement);
         let may_open = (is_shut || is_guarded) && !self.pools.is_losing_a_backend(&spec.pools());
         self.has_public_ips(task) && (!opens || may_open)
     }
 
-    /// Rule 3.
+    /// Rule 3: whether the Node may be added to the pool.
     pub(super) fn may_join(&self, pool: &Pool, node: &Node) -> bool {
         let is_missing = |ip: std::net::IpAddr| {
             self.nsg.additions.iter().any(|it| {
@@ -107,7 +108,7 @@ impl Plan<'_> {
         (self.is_nsg_settled() && !pools::addresses(node).any(is_missing)) || !has_node_ports()
     }
 
-    /// Whether the Service's own load balancer has all that it wants.
+    /// Whether the Service's load balancer has everything that the Service needs.
     pub(super) fn is_serving(&self, task: &Task) -> bool {
         let Some(spec) = task.spec() else { return false };
         self.view.balancer(&spec.placement).is_some_and(|it| !it.has_failed())
@@ -116,8 +117,8 @@ impl Plan<'_> {
             && self.has_public_ips(task)
     }
 
-    /// Rule 4: whether traffic gets through to every backend.
-    fn is_whole(&self, task: &Task, spec: &Placed) -> bool {
+    /// Rule 4: whether traffic reaches every backend on the new path.
+    fn is_path_complete(&self, task: &Task, spec: &Placed) -> bool {
         let id = &spec.placement.id;
         self.is_serving(task)
             && !self.view.state.is_busy(id)
@@ -125,8 +126,8 @@ impl Plan<'_> {
             && self.members.get(&spec.pools()).is_some_and(|members| !members.incomplete)
     }
 
-    /// Rule 5. While somebody else's operation runs, a load balancer may still have rules that it
-    /// no longer shows.
+    /// Rule 5: whether an NSG entry may be removed. While someone else's operation is running, a
+    /// load balancer may still apply rules that it no longer shows.
     pub(super) fn may_remove_entry(&self, removal: &Removal) -> bool {
         let may_have_rules = |task: &&Task| {
             let footprint = self.view.footprint(task.prefix());
@@ -139,8 +140,8 @@ impl Plan<'_> {
         !removal.in_use && !may_still_guard
     }
 
-    /// Rule 5. A public IP with the Service's tag tells whose the entries are as well as the
-    /// frontend does.
+    /// Rule 5: whether a frontend may be removed. It can go before its NSG entries if a public IP
+    /// with the Service's tag still identifies their owner.
     pub(super) fn may_remove_frontend(
         &self,
         task: &Task,
@@ -158,29 +159,29 @@ impl Plan<'_> {
             && private_link::on_frontend(view, &placement.frontend(&frontend.name)).is_none()
     }
 
-    /// Rule 5.
+    /// Rule 5: whether the public IP may be released.
     pub(super) fn may_release(&self, task: &Task, public_ip: &Id) -> bool {
         let state = self.view.state;
         let user = state.any::<PublicIp>(public_ip).map(|ip| &ip.ip_configuration.id);
-        let has_let_go = |placement: &Placement| {
+        let has_released = |placement: &Placement| {
             let id = &placement.id;
             let versions = state.versions::<LoadBalancer>(id).into_iter();
             let has_it: Vec<_> = versions
                 .map(|it| it.and_then(|it| it.frontend_with(public_ip)).is_some())
                 .collect();
-            // Of several load balancers, only the one that the IP names is waited for.
+            // With several load balancers, wait only for the one that the IP references.
             let may_use_it =
                 !self.view.config.has_several_balancers() || user.is_some_and(|it| it.is_in(id));
             has_it.first() == has_it.last() && !(may_use_it && state.is_busy(id))
         };
         task.diffs.is_empty()
             && self.nsg.stale_entries(task).next().is_none()
-            && self.view.side(false).all(has_let_go)
+            && self.view.side(false).all(has_released)
     }
 
-    /// Whether the Service keeps the members of the load balancer in line. The pools of one that is
-    /// about to be deleted are emptied instead.
-    pub(super) fn follows(&self, task: &Task, placement: &Placement) -> bool {
+    /// Whether the Service's sync updates the members of this load balancer. The pools of one that
+    /// is about to be deleted are emptied instead.
+    pub(super) fn syncs_members_of(&self, task: &Task, placement: &Placement) -> bool {
         let is_on = self.view.footprint(task.prefix()).is_on(placement);
         if task.service.want == Want::Absent
             || self.view.balancer(placement).is_none_or(|it| it.is_basic())
@@ -192,14 +193,14 @@ impl Plan<'_> {
         }
         let is_leaving = task.has_failed
             && task.wanted.spec.as_ref().is_ok_and(|it| it.internal != placement.internal);
-        task.follows() && is_on && !is_leaving
+        task.is_members_only() && is_on && !is_leaving
     }
 
-    /// The pools whose members the Service keeps in line, and waits for.
-    pub(super) fn followed(&self, task: &Task) -> BTreeSet<PoolSet> {
+    /// The pools whose members the Service's sync updates, and waits for.
+    pub(super) fn pools_to_sync(&self, task: &Task) -> BTreeSet<PoolSet> {
         let paths = &self.view.footprint(task.prefix()).paths;
         let mut sets = BTreeSet::new();
-        for placement in self.view.placements.iter().filter(|it| self.follows(task, it)) {
+        for placement in self.view.placements.iter().filter(|it| self.syncs_members_of(task, it)) {
             let used = paths.iter().filter(|it| it.placement == *placement).map(|it| it.pools());
             let wanted = task.spec().filter(|it| it.placement == *placement).map(Placed::pools);
             let mut own = used.chain(wanted).peekable();
@@ -210,7 +211,7 @@ impl Plan<'_> {
     }
 }
 
-/// The load balancers whose last frontends the Services are about to take away.
+/// The load balancers whose last frontends are about to be removed.
 pub(super) fn emptied(view: &View, tasks: &[Task]) -> BTreeSet<Id> {
     let is_being_emptied = |placement: &&Placement| {
         let diffs = tasks.iter().flat_map(|task| &task.diffs).filter(|(it, _)| it == *placement);
@@ -221,8 +222,8 @@ pub(super) fn emptied(view: &View, tasks: &[Task]) -> BTreeSet<Id> {
     view.placements.iter().filter(is_being_emptied).map(|it| it.id.clone()).collect()
 }
 
-/// Refuses, while no Node is listed, what only the Nodes could make whole: leaving members for the
-/// other load balancer or for node ports, and NSG entries that would have to name the members.
+/// While the cluster has no Nodes, rejects changes that need them: a move to the other load
+/// balancer or to node ports, and NSG entries that would have to list the members.
 pub(super) fn check_without_nodes(view: &View, task: &Task, spec: &Placed) -> Result<()> {
     if !view.cluster.nodes.is_empty() {
         return Ok(());

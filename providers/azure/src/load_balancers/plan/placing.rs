@@ -1,7 +1,7 @@
-//! Which load balancer a Service goes on.
+//! Chooses the load balancer for a Service.
 //!
-//! Azure is the only record of that: a Service stays where its frontend is for as long as that load
-//! balancer takes it. Until a write has put it somewhere, each plan chooses anew.
+//! The choice is stored only in Azure: a Service stays where its frontend is, for as long as that
+//! load balancer accepts it. Until a write has placed it, each plan chooses again.
 
 use std::collections::BTreeMap;
 use std::ops::Deref;
@@ -22,9 +22,9 @@ use crate::resource::{Id, Name};
 pub(super) struct Placed<'a> {
     spec: &'a Spec,
     pub placement: Placement,
-    /// The other load balancers that may have one of its addresses. An address can be on one
-    /// frontend only, so these have to let go first.
-    pub givers: Vec<Placement>,
+    /// The other load balancers that may have one of its addresses. An address can be on only one
+    /// frontend, so these must release it first.
+    pub old_holders: Vec<Placement>,
 }
 
 impl Deref for Placed<'_> {
@@ -41,12 +41,12 @@ impl Placed<'_> {
     }
 }
 
-/// Places the Services of one plan, each in view of those before it.
+/// Places the Services of one plan, counting those that it has already placed.
 #[derive(Default)]
 pub(super) struct Placer {
-    /// By load balancer, the rules that newcomers will add.
+    /// By load balancer, how many rules the newly placed Services will add.
     coming: BTreeMap<Id, usize>,
-    /// Where each requested address or public IP is going.
+    /// The load balancer chosen for each requested address or public IP.
     claims: BTreeMap<Name, Placement>,
 }
 
@@ -62,7 +62,7 @@ impl Placer {
         if let [only] = side[..]
             && !view.config.has_several_balancers()
         {
-            return Ok(Placed { spec, placement: only.clone(), givers: Vec::new() });
+            return Ok(Placed { spec, placement: only.clone(), old_holders: Vec::new() });
         }
         let has_address = |placement: &&Placement| {
             let mut versions = view.state.versions::<LoadBalancer>(&placement.id).into_iter();
@@ -78,7 +78,7 @@ impl Placer {
             self.claims.entry(address).or_insert_with(|| placement.clone());
         }
         holders.retain(|holder| *holder != placement);
-        Ok(Placed { spec, placement, givers: holders })
+        Ok(Placed { spec, placement, old_holders: holders })
     }
 
     /// `side` are the public or the internal load balancers, and `holders` those of them that have
@@ -108,7 +108,7 @@ impl Placer {
             }
             return Ok(home.clone());
         }
-        // The lowest wins, and of equals the first in the config.
+        // The lowest rank wins, and on a tie the first in the config.
         let rank = |placement: &&Placement| {
             let balancer = view.balancer(placement);
             let present = balancer.map_or(0, |it| it.rules.iter().len());
@@ -126,7 +126,7 @@ impl Placer {
     }
 }
 
-/// The public IPs or private addresses that the Service asks for, which others may ask for too.
+/// The public IPs or private addresses that the Service requests, which others may share.
 fn requested(task: &Task, spec: &Spec) -> Vec<Name> {
     if !spec.pins_address() {
         return Vec::new();
@@ -135,7 +135,7 @@ fn requested(task: &Task, spec: &Spec) -> Vec<Name> {
     private.map(|ip| ip.to_string().into()).chain(task.public_ips.iter().cloned()).collect()
 }
 
-/// The entries of the config that may have the Service. It is on those that are `used`.
+/// The config entries that the Service may be placed on. `used` are those that it is on now.
 fn eligible(view: &View, task: &Task, spec: &Spec, used: &[usize]) -> Result<Vec<usize>> {
     let is = |index: &usize, test: fn(&Entry) -> bool| {
         view.config.balancers.get(*index).is_some_and(test)

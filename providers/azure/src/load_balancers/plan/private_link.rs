@@ -24,14 +24,14 @@ const OWNER: &str = "k8s-azure-owner-service";
 
 type Link = Resource<PrivateLinkService>;
 
-/// Where the Service's private link service may be, the wanted place first.
+/// The collections that may have the Service's private link service, the desired one first.
 pub(super) fn collections(view: &View, task: &Task) -> [Id; 2] {
     let usual = view.config.private_link_group.as_str();
     [named_group(task.service, &LINK_GROUP).unwrap_or(usual), usual]
         .map(|group| view.config.network_collection(group, "privateLinkServices"))
 }
 
-/// The one that may be on the frontend.
+/// The private link service that may be on the frontend.
 pub(super) fn on_frontend<'a>(view: &View<'a>, frontend: &Id) -> Option<(&'a Id, &'a Link)> {
     let mut all = view.state.all::<PrivateLinkService>();
     all.find(|(_, link)| link.frontends.iter().any(|it| it.id == *frontend))
@@ -48,7 +48,8 @@ fn check_ours(view: &View, link: &Link) -> Result<()> {
 /// The frontend that is to have the Service's private link service.
 fn frontend_of(view: &View, task: &Task, spec: &Placed) -> Option<Id> {
     let index = spec.stacks.iter().position(|stack| stack.family == IpFamily::V4)?;
-    let (stack, ip) = (spec.stacks.get(index)?, task.public_ips.get(index));
+    let stack = spec.stacks.get(index)?;
+    let ip = task.public_ips.get(index);
     let frontend = frontend::find(view, task, spec, stack, ip, view.balancer(&spec.placement)?)?;
     Some(spec.placement.frontend(&frontend.name))
 }
@@ -77,7 +78,7 @@ impl Plan<'_> {
         }
     }
 
-    /// A frontend can go only after its private link service, and that after its connections.
+    /// Deletes in the order that Azure requires: connections, private link service, then frontend.
     fn remove_links(&self, task: &Task, steps: &mut Steps) -> Result<()> {
         for (placement, diff) in &task.diffs {
             for name in &diff.old_frontends {
@@ -93,7 +94,7 @@ impl Plan<'_> {
                     continue;
                 }
                 check_ours(self.view, link)?;
-                if self.may_settle_rules(task, placement)
+                if self.may_update_rules(task, placement)
                     && steps.is_writable::<PrivateLinkService>(id, &[task])
                 {
                     let (write, change) = removal(id, link);
@@ -150,7 +151,7 @@ fn removal(id: &Id, link: &Link) -> (Write, Change) {
     (Write { path: connection.id, body: None, condition: Condition::None, ..write }, change)
 }
 
-/// Whether the subnet can hold NAT addresses. If not, it is made to.
+/// Whether the subnet allows NAT addresses. If not, plans to disable its network policies.
 fn open_subnet(view: &View, task: &Task, id: &Id, steps: &mut Steps) -> Result<bool> {
     if !steps.read::<Subnet>(id, task)? {
         return Ok(false);
@@ -171,7 +172,7 @@ fn open_subnet(view: &View, task: &Task, id: &Id, steps: &mut Steps) -> Result<b
     Ok(false)
 }
 
-/// The private link service as it should be, unless it is so or is another Service's.
+/// The desired private link service. `None` if it is up to date or is another Service's.
 fn plan(
     view: &View,
     task: &Task,
@@ -274,7 +275,7 @@ fn nat_addresses(wanted: &PrivateLink, subnet: &Id, link: &Name) -> Vec<Resource
     (0..wanted.address_count).map(build).collect()
 }
 
-/// What matters about a NAT address: not its name, nor an address that Azure chose.
+/// The fields of a NAT address that are compared: not its name, nor a dynamic address.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct NatAddress {
     /// It is static, and not the primary one.

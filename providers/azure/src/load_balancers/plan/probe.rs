@@ -18,7 +18,7 @@ pub(super) fn wanted(
 ) -> Option<Resource<Probe>> {
     let asked = listener.probe.as_ref()?;
     let of_rule = names::rule(prefix, spec, stack, listener.port.protocol, listener.port.port);
-    // Older Go releases name this probe after its rule, and cannot take back a renamed one.
+    // Older Go releases name this probe after its rule, and a rollback would fail on a renamed one.
     let older = observed.get(&of_rule).is_some_and(|probe| probe.port == asked.port);
     let name = match asked.role {
         ProbeRole::Rule => of_rule,
@@ -37,7 +37,7 @@ pub(super) fn wanted(
     Some(Resource::new(name, probe))
 }
 
-/// A web server tells `/Ready` from `/ready`, so the path is compared exactly.
+/// The path is compared case-sensitively, as a web server does.
 pub(super) fn differs(old: &Probe, new: &Probe) -> bool {
     old.protocol != new.protocol
         || old.port != new.port

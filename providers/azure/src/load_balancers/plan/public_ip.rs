@@ -1,4 +1,4 @@
-//! Public IPs: which one a Service uses, who holds it, and when it is released.
+//! Public IPs: which one a Service uses, which Services own it, and when it is released.
 
 use std::collections::BTreeSet;
 
@@ -42,7 +42,7 @@ fn set_holders(ip: &mut Ip, holders: &[Name]) {
     retag(ip, SERVICES, Some(names.join(",").as_str()).filter(|list| !list.is_empty()));
 }
 
-/// The Services of this cluster that hold the IP. There is none if it is somebody else's.
+/// The Services of this cluster that the IP's tag lists. Empty if the IP is someone else's.
 pub(crate) fn holders(ip: &Ip, cluster: &str) -> Vec<Name> {
     let listed = tag(ip, SERVICES).filter(|_| !is_foreign(ip, cluster)).unwrap_or_default();
     listed.split(',').map(str::trim).filter(|name| !name.is_empty()).map(Name::from).collect()
@@ -52,14 +52,14 @@ fn is_foreign(ip: &Ip, cluster: &str) -> bool {
     tag(ip, CLUSTER).is_some_and(|name| !name.eq_ignore_ascii_case(cluster))
 }
 
-/// Whether anything but our public load balancers has the IP.
+/// Whether anything other than our public load balancers uses the IP.
 fn is_used_elsewhere(view: &View, ip: &Ip) -> bool {
     let user = &ip.ip_configuration.id;
     let is_ours = view.side(false).any(|placement| user.is_in(&placement.id));
     !ip.nat_gateway.id.is_empty() || (!user.is_empty() && !is_ours)
 }
 
-/// Whether nobody else can be serving anything at the IP.
+/// Whether it is certain that no one else serves anything at the IP.
 pub(super) fn is_spare(view: &View, ip: &Ip) -> bool {
     !is_used_elsewhere(view, ip) && !is_foreign(ip, &view.config.cluster)
 }
@@ -70,7 +70,7 @@ fn is_named_for(view: &View, service: &Service, id: &Id) -> bool {
 }
 
 /// Whether a tag with the Service's name can mean this Service. In a resource group that it does
-/// not use, it may mean a namesake in another cluster of the same name.
+/// not use, it may mean a Service of the same name in another cluster of the same name.
 pub(super) fn is_within_reach(view: &View, service: Option<&Service>, id: &Id) -> bool {
     let is_in = |group: &str| segment(id, "resourceGroups").eq_ignore_ascii_case(group);
     is_in(&view.config.group)
@@ -79,8 +79,8 @@ pub(super) fn is_within_reach(view: &View, service: Option<&Service>, id: &Id) -
         })
 }
 
-/// The IPs that are the Service's to let go of. Tags name a Service by its name, so one that was
-/// deleted and made again shares them with its former self.
+/// The IPs that the Service may release. Tags identify a Service by name, so one that was deleted
+/// and recreated shares them with its predecessor.
 pub(super) fn held(view: &View, task: &Task) -> BTreeSet<Id> {
     let footprint = view.footprint(task.prefix());
     let name = Name::from(task.service.to_string());
@@ -115,7 +115,7 @@ pub(super) fn held(view: &View, task: &Task) -> BTreeSet<Id> {
     ids
 }
 
-/// The ID of the stack's public IP, if its name can be told without a look at Azure.
+/// The ID of the stack's public IP, if it can be derived without reading Azure.
 pub(super) fn usual_id(view: &View, task: &Task, spec: &Spec, stack: &Stack) -> Option<Id> {
     let collection = view.config.network_collection(&spec.public_ip_group, COLLECTION);
     let [usual, ..] = own_names(view, task, stack);
@@ -132,7 +132,7 @@ fn own_names(view: &View, task: &Task, stack: &Stack) -> [Name; 3] {
     names::variants(&base, stack)
 }
 
-/// The public IP of each stack. Only one of the Service's own may not exist yet.
+/// The public IP of each stack. Only an IP that we create for the Service may not exist yet.
 pub(super) fn choose_all(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id>> {
     let stacks = spec.stacks.iter().filter(|_| !spec.internal);
     let choose = |stack| {
@@ -147,7 +147,7 @@ pub(super) fn choose_all(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id
     stacks.map(choose).collect()
 }
 
-/// As in Go, a name beats a prefix, and a prefix beats an address.
+/// As in Go, the precedence is: name, then prefix, then address.
 fn choose(view: &View, task: &Task, spec: &Spec, stack: &Stack) -> Result<Id> {
     let group = &spec.public_ip_group;
     let collection = view.config.network_collection(group, COLLECTION);
@@ -179,7 +179,7 @@ fn ip_tags(ip: &PublicIp) -> Tags {
     ip.ip_tags.iter().map(|it| (it.ip_tag_type.clone(), it.tag.clone())).collect()
 }
 
-/// The Service's public IPs that have to be made anew, because IP tags cannot change.
+/// The Service's public IPs that must be recreated, because their ipTags cannot change in place.
 pub(super) fn outdated(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id>> {
     let mut outdated = Vec::new();
     let Some(wanted) = spec.ip_tags.as_ref().filter(|_| !view.config.mutable_ip_tags) else {
@@ -196,7 +196,8 @@ pub(super) fn outdated(view: &View, task: &Task, spec: &Spec) -> Result<Vec<Id>>
             || users(view, id).iter().any(|rule| names::owner(rule) != *task.prefix());
         if is_shared || stack.address.is_some() || stack.public_ip_name.is_some() {
             return Err(Error::unready(format!(
-                "other IP tags would replace {}, which is shared or asked for by name",
+                "changing the IP tags would replace {}, which is shared or was requested by name \
+                 or address",
                 ip.name
             )));
         }
@@ -212,7 +213,7 @@ fn users<'a>(view: &View<'a>, id: &Id) -> Vec<&'a Name> {
     versions.flatten().filter_map(users).flatten().collect()
 }
 
-/// The IP as the Service wants it.
+/// The desired state of the IP.
 fn wanted(view: &View, task: &Task, spec: &Spec, stack: &Stack, id: &Id) -> Result<Ip> {
     let config = view.config;
     let old = view.state.newest::<PublicIp>(id);
@@ -238,7 +239,7 @@ fn wanted(view: &View, task: &Task, spec: &Spec, stack: &Stack, id: &Id) -> Resu
         }
         let mut policy = config.tags.clone();
         tags::overlay(&mut policy.tags, &spec.public_ip_tags);
-        // Another holder may want the tags that this one does not know.
+        // Keep unknown tags on a shared IP: another Service may have set them.
         policy.kept = policy.kept.filter(|_| holders.len() == 1);
         for key in [SERVICES, CLUSTER, LABEL_OWNER].as_flattened() {
             tags::set(&mut policy.tags, key, None);
@@ -278,7 +279,7 @@ fn describe(old: Option<&Ip>, new: &Ip) -> Change {
         )
 }
 
-/// The writes that the Service's public IPs need before they are as it wants them.
+/// The writes that bring the Service's public IPs to their desired state.
 pub(super) fn edits<'a>(view: &View, task: &'a Task) -> Result<Vec<(&'a Id, Ip)>> {
     let mut edits = Vec::new();
     let Some(spec) = task.spec() else { return Ok(edits) };
@@ -291,8 +292,8 @@ pub(super) fn edits<'a>(view: &View, task: &'a Task) -> Result<Vec<(&'a Id, Ip)>
     Ok(edits)
 }
 
-/// The IPs that the Service holds and no longer wants. The last holder of one that another
-/// Service's rule is on leaves it as it is, since that Service may be its own former self.
+/// The IPs that the Service owns and no longer needs. If it is the last owner and another Service's
+/// rule uses the IP, the IP stays: that Service may be this one, recreated.
 pub(super) fn unwanted<'a>(view: &View, task: &'a Task) -> Vec<&'a Id> {
     let is_taken_over = |id: &Id| {
         let is_others =
@@ -300,7 +301,7 @@ pub(super) fn unwanted<'a>(view: &View, task: &'a Task) -> Vec<&'a Id> {
         view.state.any(id).is_some_and(|ip| holders(ip, &view.config.cluster).len() == 1)
             && users(view, id).iter().any(is_others)
     };
-    let held = task.held_ips.iter().filter(|_| !task.follows());
+    let held = task.held_ips.iter().filter(|_| !task.is_members_only());
     held.filter(|id| !task.public_ips.contains(id) && !is_taken_over(id)).collect()
 }
 
@@ -310,10 +311,10 @@ fn is_in_use(view: &View, id: &Id, ip: &Ip) -> bool {
     is_used_elsewhere(view, ip) || balancers.any(|it| it.frontend_with(id).is_some())
 }
 
-/// The IPs that were made for the Service and had to be left to others.
+/// Warns of IPs that were created for the Service and could not be deleted, as others use them.
 pub(super) fn warnings(view: &View, task: &Task) -> Vec<Warning> {
     let left = view.state.all::<PublicIp>().filter(|(id, ip)| {
-        view.state.is_spent(id)
+        view.state.has_stale_etag(id)
             && !task.public_ips.contains(id)
             && holders(ip, &view.config.cluster).is_empty()
             && is_named_for(view, task.service, id)
@@ -347,7 +348,7 @@ impl Plan<'_> {
     }
 }
 
-/// The last holder deletes an IP.
+/// Removes the Service from the IP's tags. The last owner deletes the IP.
 fn release(view: &View, task: &Task, id: &Id, steps: &mut Steps) {
     let Some(old) = view.state.newest::<PublicIp>(id) else { return };
     let service = Name::from(task.service.to_string());

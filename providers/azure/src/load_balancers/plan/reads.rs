@@ -1,4 +1,4 @@
-//! What has to be read before anything is decided for a Service, and before anything is written.
+//! The reads that must finish before a Service is planned, and before anything is written.
 
 use std::collections::BTreeSet;
 
@@ -17,26 +17,27 @@ use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::network::{PublicIp, Subnet};
 use crate::resource::nsg::Nsg;
 
-/// Up to this many due Services have their public IPs read by ID at once, beside the listing.
-/// That saves an edit a round trip. More are likely a resync, which the listing alone settles.
-const FEW: usize = 3;
+/// With up to this many Services, public IPs are read by ID in parallel with the list call. That
+/// saves an edit a round trip. More Services are likely a resync, which needs only the list.
+const MAX_TASKS_FOR_EARLY_GET: usize = 3;
 
-/// A place that we may not read holds nothing of ours, and must not hold up a clean-up.
+/// Treats a 403 as empty: what we may not read has nothing of ours, and must not block a clean-up.
 pub(super) fn unless_forbidden(read: Result<bool>) -> Result<bool> {
     read.or_else(|error| if is_forbidden(&error) { Ok(true) } else { Err(error) })
 }
 
-/// Whether enough is known to plan for the Service. What is not, is asked for all at once.
+/// Whether enough has been read to plan the Service. All missing reads are requested at once.
 pub(super) fn prerequisites(view: &View, task: &Task, steps: &mut Steps) -> Result<bool> {
     let mut known = true;
     for placement in &view.placements {
         known &= steps.read::<LoadBalancer>(&placement.id, task)?;
-        // Only a read tells the private address that Azure chose for a new frontend.
-        let (id, own) = (&placement.id, &view.footprint(task.prefix()).frontends);
+        // Only a read shows the private address that Azure assigned to a new frontend.
+        let id = &placement.id;
+        let own = &view.footprint(task.prefix()).frontends;
         let frontend = |name| view.balancer(placement)?.frontends.get(name);
         let mut own = own.iter().filter(|(it, _)| it == id).filter_map(|(_, name)| frontend(name));
         if placement.internal
-            && view.state.is_spent(id)
+            && view.state.has_stale_etag(id)
             && !view.state.is_writing(id)
             && own.any(|frontend| frontend.address().is_none())
         {
@@ -47,7 +48,7 @@ pub(super) fn prerequisites(view: &View, task: &Task, steps: &mut Steps) -> Resu
         known &= steps.read::<Nsg>(id, task)?;
     }
     pools::read_ahead(view, task, steps);
-    if task.follows() {
+    if task.is_members_only() {
         return Ok(known);
     }
     known &= public_ips(view, task, steps)?;
@@ -75,14 +76,16 @@ fn public_ips(view: &View, task: &Task, steps: &mut Steps) -> Result<bool> {
             known &= unless_forbidden(steps.read::<PublicIp>(&id, task))?;
         }
     }
-    if let Some(spec) = public.filter(|_| !task.is_new() && steps.pass.tasks().nth(FEW).is_none()) {
+    if let Some(spec) = public
+        .filter(|_| !task.is_new() && steps.pass.tasks().nth(MAX_TASKS_FOR_EARLY_GET).is_none())
+    {
         for id in
             spec.stacks.iter().filter_map(|stack| public_ip::usual_id(view, task, spec, stack))
         {
             known &= steps.read::<PublicIp>(&id, task)?;
         }
     }
-    // One that an earlier annotation put in another resource group is on no frontend any more.
+    // An IP that an earlier annotation put in another resource group is no longer on any frontend.
     let is_lost = |entry: &Ingress| {
         let address = entry.to_string();
         let footprint = view.footprint(task.prefix());
@@ -100,7 +103,7 @@ fn public_ips(view: &View, task: &Task, steps: &mut Steps) -> Result<bool> {
     Ok(known)
 }
 
-/// A failure matters only if a resource has to be made.
+/// Reads the region's zones. A failure matters only if a resource has to be created.
 fn zones(view: &View, task: &Task, steps: &mut Steps) -> bool {
     let read =
         view.state.zones.as_ref().is_some_and(|(at, zones)| zones.is_ok() || *at >= task.since);
@@ -111,7 +114,7 @@ fn zones(view: &View, task: &Task, steps: &mut Steps) -> bool {
     known
 }
 
-/// An internal frontend that was lost comes back at its old address, if that is in the subnet.
+/// Reads the subnet if an internal frontend is missing, to recreate it at its old address.
 fn subnet(view: &View, task: &Task, spec: &Spec, steps: &mut Steps) -> Result<bool> {
     let footprint = view.footprint(task.prefix());
     let is_lost = |entry: &Ingress| {
@@ -127,12 +130,12 @@ fn subnet(view: &View, task: &Task, spec: &Spec, steps: &mut Steps) -> Result<bo
 }
 
 impl Plan<'_> {
-    /// A listing is enough to find that a Service needs nothing. Anything else that is decided
-    /// for it, a write or an error, waits until its public IPs have been read by ID.
+    /// A list result is enough to find that a Service needs nothing. Any other outcome, a write or
+    /// an error, waits until the Service's public IPs have been confirmed by a GET.
     pub(super) fn confirm_public_ips(&mut self, steps: &mut Steps) {
         for task in self.tasks.iter().filter(|task| task.scope == cloud_api::Scope::Everything) {
             let refused = task.error.is_some() && task.wanted.spec.is_ok();
-            if !refused && (task.follows() || self.is_as_wanted(task)) {
+            if !refused && (task.is_members_only() || self.is_up_to_date(task)) {
                 continue;
             }
             for id in self.public_ips_of(task) {

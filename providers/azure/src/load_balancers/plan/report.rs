@@ -1,4 +1,4 @@
-//! Whether a Service is as it wants to be, and what it is told.
+//! Decides whether a Service is up to date, and builds its report.
 
 use std::time::Duration;
 
@@ -14,12 +14,12 @@ use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::network::PublicIp;
 use crate::resource::nsg::Nsg;
 
-/// When to ask again if nothing can be done now.
+/// When to sync again if nothing can be done now.
 const RETRY: Duration = Duration::from_secs(5);
 
 impl Plan<'_> {
-    /// Whether its own resources need no write. Members are the load balancer's business.
-    pub(super) fn is_as_wanted(&self, task: &Task) -> bool {
+    /// Whether the Service's own resources need no write. Pool members are checked separately.
+    pub(super) fn is_up_to_date(&self, task: &Task) -> bool {
         task.diffs.is_empty()
             && !self.nsg.lacks_entries(task)
             && self.nsg.stale_entries(task).next().is_none()
@@ -27,7 +27,7 @@ impl Plan<'_> {
             && (task.spec().is_none() || self.is_serving(task))
     }
 
-    /// An address that is not in the status yet is told only once no operation can undo it.
+    /// A new address is reported only once no running operation can undo it.
     fn is_done(&self, task: &Task) -> bool {
         let state = self.view.state;
         let is_in_doubt = task.spec().is_some_and(|spec| {
@@ -37,20 +37,21 @@ impl Plan<'_> {
             nsg.is_some_and(|(_, nsg)| nsg.has_failed())
                 || (is_busy && ingress(task) != task.service.ingress)
         });
-        self.is_as_wanted(task) && !is_in_doubt
+        self.is_up_to_date(task) && !is_in_doubt
     }
 
     pub(super) fn report(&self, steps: &mut Steps, next: &mut Next<Call>) {
         for task in self.tasks {
-            let followed = self.followed(task);
-            let members: Vec<_> = followed.iter().filter_map(|it| self.members.get(it)).collect();
+            let pools_to_sync = self.pools_to_sync(task);
+            let members: Vec<_> =
+                pools_to_sync.iter().filter_map(|it| self.members.get(it)).collect();
             let has_stopped = task.has_failed || self.errors.contains_key(task.uid());
             let is_done = self.is_done(task);
             if !is_done && !has_stopped {
                 self.watch(task, steps);
             }
             let report = self.report_on(task, is_done, &members);
-            // Waiting for a member that has failed would be in vain.
+            // Do not wait for a member whose update has failed.
             let is_stuck = report.state.is_err() && task.error.is_none();
             let is_working = self.awaits_machines || members.iter().any(|it| it.working);
             if is_working || (!is_done && !has_stopped && !is_stuck) {
@@ -60,7 +61,7 @@ impl Plan<'_> {
         }
     }
 
-    /// Follows the operations of others on what the Service needs.
+    /// Polls other clients' operations on the resources that the Service needs.
     fn watch(&self, task: &Task, steps: &mut Steps) {
         let footprint = self.view.footprint(task.prefix());
         for placement in &self.view.placements {
@@ -85,13 +86,14 @@ impl Plan<'_> {
         for status in members {
             report.warnings.extend(status.warnings.iter().cloned());
             let failure = status.error.as_ref().filter(|_| report.state.is_ok());
-            let message =
-                failure.map(|error| format!("the backend pool is not as the Nodes are: {error}"));
+            let message = failure.map(|error| {
+                format!("the backend pool could not be updated to match the Nodes: {error}")
+            });
             report.warnings.extend(message.map(|message| Warning::new("NodeNotInPool", message)));
         }
         let revisit = self.revisits.get(task.uid()).copied();
         report.members_due = members.iter().filter_map(|status| status.due).chain(revisit).min();
-        report.members = standing(task, members);
+        report.members = member_report(task, members);
         report
     }
 
@@ -99,7 +101,7 @@ impl Plan<'_> {
         if let Some(error) = self.errors.get(task.uid()).or(task.error.as_ref()) {
             return Err(error.clone());
         }
-        // One Node's trouble fails only a Service that reaches no other, or has to wait for it.
+        // One Node's error fails a Service only if it has no other backend, or is waiting to move.
         let elsewhere =
             task.diffs.iter().any(|(it, _)| !task.is_served_on(it)) && self.is_serving(task);
         let needs =
@@ -112,15 +114,15 @@ impl Plan<'_> {
             _ if !is_done || members.iter().any(|status| status.working) => State::Pending(RETRY),
             Goal::Serve(_) if is_filling && task.is_new() => State::Pending(RETRY),
             Goal::Serve(_) => State::Ready(ingress(task)),
-            Goal::Follow => State::Ready(task.service.ingress.clone()),
-            Goal::Leave => State::Gone,
+            Goal::MembersOnly => State::Ready(task.service.ingress.clone()),
+            Goal::Delete => State::Gone,
             Goal::Recreate => State::Pending(RETRY),
         })
     }
 }
 
-/// A Service that moves between load balancers is on both for a while.
-fn standing(task: &Task, statuses: &[&Status]) -> Option<Members> {
+/// Merges the member states of all pools: a moving Service is on two load balancers for a while.
+fn member_report(task: &Task, statuses: &[&Status]) -> Option<Members> {
     let (first, others) = statuses.split_first().filter(|_| !task.leaves())?;
     let mut members = first.members.clone();
     for status in others {
@@ -130,7 +132,7 @@ fn standing(task: &Task, statuses: &[&Status]) -> Option<Members> {
     Some(members)
 }
 
-/// The addresses for the Service's status. One that lists the same keeps its order.
+/// The addresses for the Service's status. If they are unchanged, their order is kept.
 fn ingress(task: &Task) -> Vec<Ingress> {
     let own = task.addresses.iter().flatten().filter_map(|address| address.parse().ok());
     let more = task.spec().into_iter().flat_map(|spec| spec.additional_ips.iter().copied());

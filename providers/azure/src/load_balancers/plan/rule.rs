@@ -13,7 +13,7 @@ use crate::resource::{Id, Name, Reference, Resource, spelling};
 pub(super) const KIND: &str = "load balancing rule";
 const DEFAULT_IDLE_MINUTES: u16 = 4;
 
-/// Which traffic a rule takes, and to which port it sends it. Port 0 is all ports.
+/// The traffic that a rule matches, and the port that it forwards to. Port 0 is all ports.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Route {
     pub protocol: TransportProtocol,
@@ -51,13 +51,13 @@ impl Route {
         Self { protocol, port: port.port, backend_port, floating }
     }
 
-    /// The port that packets have when their destination is a Node's own address.
+    /// The node port that traffic goes to, unless the rule uses floating IP.
     pub(super) fn node_port(&self) -> Option<u16> {
         (!self.floating && self.backend_port > 0).then_some(self.backend_port)
     }
 }
 
-/// The fields that we manage, with absent ones read as Azure reads them.
+/// The fields that we manage, with Azure's defaults for absent ones.
 #[derive(PartialEq)]
 struct Settings {
     route: Route,
@@ -156,7 +156,7 @@ pub(super) fn describe(old: Option<&Resource<Rule>>, new: &Resource<Rule>) -> Ch
     link(change, "probe", &old.probe, &new.probe).field(session_affinity::FIELD, was, is)
 }
 
-/// Whether `other`, a rule, NAT rule or NAT pool, takes the port of `rule`.
+/// Whether `other`, a rule, NAT rule or NAT pool, conflicts with the port of `rule`.
 pub(super) fn clashes(rule: &Rule, other: &Rule) -> bool {
     let port = rule.frontend_port.unwrap_or_default();
     let range = other.frontend_port_range_start.zip(other.frontend_port_range_end);

@@ -15,7 +15,7 @@ pub(super) fn load_distribution(affinity: Affinity) -> LoadDistribution {
     }
 }
 
-/// That of a rule. No value means `Default`.
+/// A rule's load distribution. No value means `Default`.
 pub(super) fn observed(rule: &Rule) -> LoadDistribution {
     rule.load_distribution.clone().unwrap_or(LoadDistribution::Default)
 }

@@ -1,4 +1,4 @@
-//! Merges what many Services may change now into one write of the NSG, or of a load balancer.
+//! Batches the changes of many Services into one write of the NSG, or of a load balancer.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use cloud_api::{Action, Change, Error, Result};
 use tokio::time::Instant;
 
 use super::balancer::{Diff, remove_frontend};
-use super::carriers::Carriers;
+use super::moving_addresses::MovingAddresses;
 use super::nsg::{Addition, Removal};
 use super::steps::{Changes, Steps};
 use super::task::Task;
@@ -21,8 +21,8 @@ use crate::resource::network::{Nic, PublicIp};
 use crate::resource::nsg::Nsg;
 use crate::resource::{Id, Model, Resource};
 
-/// How long a new Service waits for others whose public IPs are still being made.
-const LINGER: Duration = Duration::from_secs(3);
+/// How long a new Service waits for others whose public IPs are still being created.
+const BATCH_WINDOW: Duration = Duration::from_secs(3);
 
 fn note(changes: &mut Changes, task: &Task, more: impl IntoIterator<Item = Change>) {
     for change in more {
@@ -40,7 +40,7 @@ impl<'a> Plan<'a> {
 
     pub(super) fn write_nsg(&mut self, steps: &mut Steps) {
         let Some((id, old)) = self.view.nsg() else { return };
-        self.admit_nodes(id, old, steps);
+        self.add_nodes_to_nsg(id, old, steps);
         let writers = self.writers(id, steps);
         let mut draft = old.clone();
         let mut changes = Changes::new();
@@ -75,9 +75,9 @@ impl<'a> Plan<'a> {
         self.finish(id, Some(old), draft, "security group", &users, changes, steps);
     }
 
-    /// All of a Service's entries go in, or none.
+    /// Adds all of a Service's entries, or none.
     fn add_entries(&self, task: Option<&Task>, draft: &mut Resource<Nsg>) -> Result<Vec<Change>> {
-        // The entries for the pools of other Services are no part of a dry run for these.
+        // A dry run ignores the entries for the pools of other Services.
         let is_elsewhere = |it: &Addition| {
             self.view.dry_run
                 && self.view.config.has_several_balancers()
@@ -98,15 +98,15 @@ impl<'a> Plan<'a> {
         Ok(changes)
     }
 
-    /// Names new Nodes in the entries of Services that are not due, whose pools they are about to
-    /// join. It is a write of its own, so that a refusal is none of the due Services' business.
-    fn admit_nodes(&self, id: &Id, old: &Resource<Nsg>, steps: &mut Steps) {
-        // With several load balancers, any Service may pass Nodes on to another than its own.
-        let followers = self.tasks.iter().filter(|task| {
+    /// Adds new Nodes to the entries of Services that are not being synced, before the Nodes join
+    /// their pools. It is a separate write, so that a rejection fails none of the synced Services.
+    fn add_nodes_to_nsg(&self, id: &Id, old: &Resource<Nsg>, steps: &mut Steps) {
+        // With several load balancers, any Service's sync may move Nodes to another load balancer.
+        let synced = self.tasks.iter().filter(|task| {
             self.view.config.has_several_balancers()
-                || self.view.placements.iter().any(|it| self.follows(task, it))
+                || self.view.placements.iter().any(|it| self.syncs_members_of(task, it))
         });
-        let Some(task) = followers.min_by_key(|task| task.since) else { return };
+        let Some(task) = synced.min_by_key(|task| task.since) else { return };
         let mut draft = old.clone();
         let changes = self.add_entries(None, &mut draft).unwrap_or_default();
         if !changes.is_empty()
@@ -121,15 +121,16 @@ impl<'a> Plan<'a> {
     pub(super) fn write_balancer(
         &mut self,
         placement: &Placement,
-        carriers: &Carriers,
+        moving_addresses: &MovingAddresses,
         steps: &mut Steps,
     ) {
-        let (view, id) = (self.view, &placement.id);
+        let view = self.view;
+        let id = &placement.id;
         let old = view.balancer(placement);
         let writers = self.writers(id, steps);
         let mut due = writers.clone();
         due.retain(|task| task.diffs.iter().any(|(it, _)| it == placement));
-        // Those that leave go first, so that a newcomer can take their ports.
+        // Removals go first, so that a new Service can reuse their ports.
         due.sort_by_key(|task| task.is_served_on(placement));
         let mut draft = old
             .cloned()
@@ -139,30 +140,32 @@ impl<'a> Plan<'a> {
             let reserves = self.must_reserve(task, placement);
             let prepares = task.is_served_on(placement)
                 && task.spec().is_some_and(|spec| self.awaits_pools(task, spec));
-            if !reserves && !prepares && !self.may_settle_rules(task, placement) {
+            if !reserves && !prepares && !self.may_update_rules(task, placement) {
                 continue;
             }
-            // A clash with another Service of this write is that Service's error once it has landed.
+            // On a conflict with another Service in this batch, skip: the next plan reports the
+            // error.
             let Ok(diff) = Diff::new(view, task, placement, Some(&draft)) else { continue };
             if prepares {
                 note(&mut changes, task, diff.put_pools(&mut draft));
                 continue;
             }
-            if carriers.hold_back(task, &diff, steps) {
+            if moving_addresses.hold_back(task, &diff, steps) {
                 continue;
             }
             if reserves {
                 note(&mut changes, task, diff.reserve(view, task, &mut draft));
                 continue;
             }
-            note(&mut changes, task, diff.settle_rules(view, &mut draft));
+            note(&mut changes, task, diff.update_rules(view, &mut draft));
             for name in &diff.old_frontends {
                 if draft
                     .frontends
                     .get(name)
                     .is_some_and(|it| self.may_remove_frontend(task, placement, it))
                 {
-                    let is_moved = task.spec().is_some_and(|spec| spec.givers.contains(placement));
+                    let is_moved =
+                        task.spec().is_some_and(|spec| spec.old_holders.contains(placement));
                     note(&mut changes, task, [remove_frontend(&mut draft, name, is_moved)]);
                 }
             }
@@ -189,7 +192,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Azure deletes no load balancer whose pools a machine or a scale set names.
+    /// Azure refuses to delete a load balancer while a NIC or a VMSS references its pools.
     fn delete_balancer(
         &self,
         placement: &Placement,
@@ -199,14 +202,14 @@ impl<'a> Plan<'a> {
         steps: &mut Steps,
     ) -> Result<()> {
         let id = &placement.id;
-        if self.has_passed_on_nodes(placement)?
+        if self.has_handed_over_nodes(placement)?
             && self.empty_pools(placement, task, steps)?
             && steps.is_writable::<LoadBalancer>(id, writers)
         {
             let old = self.view.balancer(placement);
             let own = changes.entry(task.uid().clone()).or_default();
             own.insert(0, Change::new(Action::Delete, "load balancer", id.last()));
-            // A frontend that somebody has just added must not go with it.
+            // The ETag protects a frontend that someone has just added.
             let write = Write::delete(id, Condition::etag(old.and_then(|it| it.etag.as_deref())));
             steps.write_at(
                 steps.pass.now,
@@ -217,8 +220,8 @@ impl<'a> Plan<'a> {
         Ok(())
     }
 
-    /// Adds the changes to the resource as a whole, and lists the write if there is one. `users`
-    /// are the Services that need the resource to be in order.
+    /// Adds the resource-wide changes (tags, a failed state), and plans the write if there is one.
+    /// `users` are the Services that depend on the resource.
     #[expect(clippy::too_many_arguments)]
     fn finish<P: Model>(
         &self,
@@ -243,7 +246,8 @@ impl<'a> Plan<'a> {
             let none = Resource::default();
             let change =
                 old.unwrap_or(&none).describe(Change::new(action, kind, id.last()), &draft.tags);
-            // The write that failed may have been the last for a Service that is no longer on it.
+            // The failed write may have been the last one for a Service that has since left the
+            // resource.
             let may_try = |task: &&Task| state.check_write(id, task.since).is_ok();
             let other = self.tasks.iter().min_by_key(|task| task.since).filter(may_try);
             background = changes.is_empty() && users.is_empty();
@@ -260,10 +264,10 @@ impl<'a> Plan<'a> {
         let new = write.new.as_ref().and_then(crate::load_balancers::call::downcast);
         let touches = self.moved_ips(state.newest(id), new);
         let write = Write { merged: true, background, touches, ..write };
-        steps.write_at(self.linger(&writers, steps.pass.now), write, changes);
+        steps.write_at(self.batch_time(&writers, steps.pass.now), write, changes);
     }
 
-    /// The public IPs that a load balancer lets go of, which changes their etags.
+    /// The public IPs that a write detaches from a load balancer, which changes their ETags.
     fn moved_ips(
         &self,
         old: Option<&Resource<LoadBalancer>>,
@@ -278,26 +282,27 @@ impl<'a> Plan<'a> {
             .collect()
     }
 
-    /// A lone Service goes at once, and so does an edit. A burst of new ones is given time to gather.
-    fn linger(&self, writers: &[&Task], now: Instant) -> Instant {
+    /// When to send the write. A single Service or an edit goes at once; a burst of new ones is
+    /// batched.
+    fn batch_time(&self, writers: &[&Task], now: Instant) -> Instant {
         let is_coming = |task: &Task| {
             task.is_new() && !task.public_ips.is_empty() && task.addresses.contains(&None)
         };
         let gathers = writers.iter().all(|task| task.is_new()) && self.tasks.iter().any(is_coming);
         let oldest = writers.iter().map(|task| task.since).min();
-        oldest.filter(|_| gathers).map_or(now, |since| since + LINGER)
+        oldest.filter(|_| gathers).map_or(now, |since| since + BATCH_WINDOW)
     }
 
-    /// Whether the load balancer can be written. Azure refuses that while a public IP or a NIC that
-    /// it uses has failed, whoever owns it, and writing that one back unchanged mends it.
+    /// Whether the load balancer can be written. Azure rejects the write while a public IP or a NIC
+    /// that it uses is `Failed`, whoever owns it. Writing that resource back unchanged repairs it.
     fn unblock(&self, id: &Id, task: &Task, steps: &mut Steps) -> Result<bool> {
         match self.view.state.blockers.get(id) {
             None => Ok(true),
             Some((it, at)) if kind_of(it).eq_ignore_ascii_case(public_ip::COLLECTION) => {
-                self.mend::<PublicIp>(it, *at, task, steps)
+                self.repair::<PublicIp>(it, *at, task, steps)
             }
             Some((it, at)) if kind_of(it).eq_ignore_ascii_case("networkInterfaces") => {
-                self.mend::<Nic>(it, *at, task, steps)
+                self.repair::<Nic>(it, *at, task, steps)
             }
             Some((it, at)) if *at >= task.since => Err(Error::unready(format!(
                 "{} cannot be written until {it} is provisioned",
@@ -307,7 +312,7 @@ impl<'a> Plan<'a> {
         }
     }
 
-    fn mend<P: Model>(
+    fn repair<P: Model>(
         &self,
         id: &Id,
         since: Instant,

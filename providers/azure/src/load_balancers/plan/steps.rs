@@ -1,4 +1,4 @@
-//! Collects the steps of one plan. A write whose etag is not at hand becomes the read that gets it.
+//! Collects the steps of one plan. A write without a current ETag is replaced by a read.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -56,7 +56,7 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Asks for a read. Of all who ask for the same, the most pressing has its way.
+    /// Requests a read. Duplicates are merged: the earliest time and the highest priority win.
     pub(super) fn ask(
         &mut self,
         key: &Id,
@@ -76,7 +76,7 @@ impl<'a> Steps<'a> {
         self.reads.contains_key(key)
     }
 
-    /// True once in each plan, since one look at the Nodes' machines serves all Services.
+    /// True once in each plan, since one lookup of the Nodes' VMs serves all Services.
     pub(super) fn is_first_to_locate(&mut self) -> bool {
         !std::mem::replace(&mut self.has_located, true)
     }
@@ -85,7 +85,7 @@ impl<'a> Steps<'a> {
         self.ask(id, Call::Get(id.clone(), parse::<P>), task.uid(), self.pass.now, background);
     }
 
-    /// Whether the resource has been read for this Service. If not, it will be.
+    /// Whether the resource has been read during this Service's sync. If not, requests the read.
     pub(super) fn read<P: Model>(&mut self, id: &Id, task: &Task) -> Result<bool> {
         let is_read = self.state.is_read(id, task.since);
         if !is_read {
@@ -95,7 +95,7 @@ impl<'a> Steps<'a> {
         self.state.check_read(id, task.since).map(|()| is_read)
     }
 
-    /// The same for a read that no write has followed.
+    /// Like `read`, but also requires that we have not written the resource since.
     pub(super) fn confirm<P: Model>(&mut self, id: &Id, task: &Task) -> Result<bool> {
         let is_confirmed = self.state.is_confirmed(id, task.since);
         if !is_confirmed {
@@ -104,7 +104,7 @@ impl<'a> Steps<'a> {
         self.state.check_read(id, task.since).map(|()| is_confirmed)
     }
 
-    /// The same for a listing.
+    /// Like `read`, for a list call.
     pub(super) fn list<P: Model>(&mut self, collection: &Id, task: &Task) -> Result<bool> {
         match self.state.listings.get(collection) {
             Some((at, outcome)) if *at >= task.since => outcome.clone().map(|()| true),
@@ -121,7 +121,7 @@ impl<'a> Steps<'a> {
         last.filter(|_| task.is_new()).map_or(self.pass.now, |last| last + BURST_SPACING)
     }
 
-    /// Reads the resource again if it is not known how an operation on it has ended.
+    /// Polls the resource while the outcome of an operation on it is unknown.
     pub(super) fn watch<P: Model>(&mut self, id: &Id, task: &Task) {
         if self.state.is_writing(id) && !self.pass.is_busy(id.key()) {
             self.get::<P>(id, task, false);
@@ -133,16 +133,15 @@ impl<'a> Steps<'a> {
         }
     }
 
-    /// Whether a write of the resource can be sent now. If not, the Services get the read that
-    /// has to come first.
+    /// Whether a write of the resource can be sent now. If not, requests the read that comes first.
     pub(super) fn is_writable<P: Model>(&mut self, id: &Id, tasks: &[&Task]) -> bool {
         for task in tasks {
-            if self.state.is_spent(id) {
+            if self.state.has_stale_etag(id) {
                 self.get::<P>(id, task, false);
             }
             self.watch::<P>(id, task);
         }
-        !self.state.is_spent(id) && !self.state.is_busy(id)
+        !self.state.has_stale_etag(id) && !self.state.is_busy(id)
     }
 
     pub(super) fn write(&mut self, write: Write, task: &Task, change: Change) {
@@ -156,8 +155,8 @@ impl<'a> Steps<'a> {
         self.writes.push(if background { step.background() } else { step });
     }
 
-    /// Lists a write that gives way to the merged write of its resource, and to those of older
-    /// syncs. Endpoints can change without a pause, and must not starve anybody.
+    /// Plans a low-priority write: it yields to the batched write of its resource, and to those of
+    /// older syncs. Endpoints can change continuously, and must not starve other writes.
     pub(super) fn write_last(&mut self, task: &Task, write: Write, changes: Changes) {
         self.write_at(self.pass.now, write, changes);
         self.last_writes.extend(self.writes.pop().map(|step| (task.since, step)));

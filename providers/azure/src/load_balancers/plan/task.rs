@@ -1,4 +1,4 @@
-//! A due Service: what is to become of it, and how its own resources differ from that.
+//! A Service that is being synced: its goal, and how its own resources differ from that.
 
 use std::collections::BTreeSet;
 
@@ -20,12 +20,13 @@ use crate::resource::{Id, Name};
 #[derive(Clone, Copy)]
 pub(super) enum Goal<'a> {
     Serve(&'a Spec),
-    /// All of it goes.
-    Leave,
-    /// It leaves because a public IP has to be made anew, and is served again once that is gone.
+    /// All its resources are deleted.
+    Delete,
+    /// It is removed because a public IP must be recreated, and is served again once that is
+    /// deleted.
     Recreate,
-    /// Its settings stay, and its members follow the Nodes.
-    Follow,
+    /// Its settings stay, and only its members are synced.
+    MembersOnly,
 }
 
 pub(super) struct Task<'a> {
@@ -34,17 +35,17 @@ pub(super) struct Task<'a> {
     pub scope: Scope,
     pub since: Instant,
     pub goal: Goal<'a>,
-    /// Where it is served, once that has been decided.
+    /// Its load balancer, once that has been chosen.
     placed: Option<Placed<'a>>,
-    /// Why it only follows.
+    /// The error that limits it to [`Goal::MembersOnly`].
     pub error: Option<Error>,
     /// Whether a write for it has failed.
     pub has_failed: bool,
     /// The public IPs that it is to keep, in the order of its stacks.
     pub public_ips: Vec<Id>,
-    /// The public IPs that are its to let go of, kept or not.
+    /// The public IPs that it owns, whether it keeps them or not.
     pub held_ips: BTreeSet<Id>,
-    /// Its own addresses as far as they are sure, in the order of its stacks.
+    /// Its own addresses where they are certain, in the order of its stacks.
     pub addresses: Vec<Option<String>>,
     /// The paths that its spec asks for.
     pub paths: Vec<Path>,
@@ -56,10 +57,10 @@ impl<'a> Task<'a> {
     pub(super) fn new(due: &'a cloud_kit::Task<Wanted>, pass: &Pass<Wanted>) -> Self {
         let has_failed = pass.has_failed(&due.service.uid);
         let (goal, error) = match (due.service.want, &due.wanted.spec) {
-            _ if due.scope == Scope::Members || has_failed => (Goal::Follow, None),
-            (Want::Absent, _) => (Goal::Leave, None),
+            _ if due.scope == Scope::Members || has_failed => (Goal::MembersOnly, None),
+            (Want::Absent, _) => (Goal::Delete, None),
             (_, Ok(spec)) => (Goal::Serve(spec), None),
-            (_, Err(error)) => (Goal::Follow, Some(error.clone())),
+            (_, Err(error)) => (Goal::MembersOnly, Some(error.clone())),
         };
         Self {
             service: &due.service,
@@ -78,12 +79,12 @@ impl<'a> Task<'a> {
         }
     }
 
-    /// A Service that cannot be served as a whole keeps what it has.
+    /// Computes the diffs. On any error the Service keeps its current settings.
     pub(super) fn examine(&mut self, view: &View, placer: &mut Placer) {
-        if !self.follows()
+        if !self.is_members_only()
             && let Err(error) = self.compare(view, placer)
         {
-            self.goal = Goal::Follow;
+            self.goal = Goal::MembersOnly;
             self.error = Some(error);
             self.placed = None;
             self.paths.clear();
@@ -122,13 +123,13 @@ impl<'a> Task<'a> {
                 self.diffs.extend((!diff.is_empty()).then(|| (placement.clone(), diff)));
             }
         }
-        self.spec().map_or(Ok(()), |spec| moving::check_givers(view, self, spec))
+        self.spec().map_or(Ok(()), |spec| moving::check_address_release(view, self, spec))
     }
 
     fn add_paths(&mut self, view: &View, spec: &Placed) {
         for (index, stack) in spec.stacks.iter().enumerate() {
             let address = match self.public_ips.get(index) {
-                // One that is being deleted comes back with another address.
+                // A public IP that is being deleted will be recreated with another address.
                 Some(id) => view.state.newest::<PublicIp>(id).and(view.public_ip_address(id)),
                 None => frontend::private_address(view, self, spec, stack),
             };
@@ -155,7 +156,7 @@ impl<'a> Task<'a> {
         self.placed.as_ref()
     }
 
-    /// The spec that is to be served, wherever that will be.
+    /// The spec that is to be served, whether or not a load balancer has been chosen.
     pub(super) fn asked(&self) -> Option<&'a Spec> {
         match self.goal {
             Goal::Serve(spec) => Some(spec),
@@ -168,14 +169,14 @@ impl<'a> Task<'a> {
     }
 
     pub(super) fn leaves(&self) -> bool {
-        matches!(self.goal, Goal::Leave | Goal::Recreate)
+        matches!(self.goal, Goal::Delete | Goal::Recreate)
     }
 
-    pub(super) fn follows(&self) -> bool {
-        matches!(self.goal, Goal::Follow)
+    pub(super) fn is_members_only(&self) -> bool {
+        matches!(self.goal, Goal::MembersOnly)
     }
 
-    /// Whether no client knows of it yet.
+    /// Whether it has no address in its status yet, and so no clients.
     pub(super) fn is_new(&self) -> bool {
         self.service.ingress.is_empty() && !self.leaves() && self.scope == Scope::Everything
     }

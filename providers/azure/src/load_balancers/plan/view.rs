@@ -1,4 +1,4 @@
-//! All that a plan may depend on.
+//! The inputs of a plan.
 
 use std::collections::BTreeMap;
 
@@ -20,13 +20,13 @@ pub(super) struct View<'a> {
     pub cluster: &'a Cluster,
     pub state: &'a State,
     pub placements: Vec<Placement>,
-    /// By the prefix of the names. Services that are not listed have one too, and so do other
-    /// people's frontends.
+    /// By name prefix. Services that are no longer in the cluster have one too, and so do frontends
+    /// that others created.
     pub footprints: BTreeMap<Name, Footprint<'a>>,
     nothing: Footprint<'a>,
     pub dry_run: bool,
-    /// Whether this is a dry run for only some Services, with several load balancers. What differs
-    /// for no reason of theirs may be the work of another that is being synced.
+    /// Whether this is a dry run for only some Services, with several load balancers. A difference
+    /// that they did not cause may then come from another Service's running sync.
     pub is_partial_check: bool,
 }
 
@@ -80,7 +80,7 @@ impl<'a> View<'a> {
         }
     }
 
-    /// In a dry run, words stand in for an address that Azure has yet to choose.
+    /// In a dry run, a placeholder stands for an address that Azure has yet to assign.
     fn address(&self, text: &str, holder: &Name) -> Option<String> {
         match text.parse::<std::net::IpAddr>() {
             Ok(ip) => Some(ip.to_string()),

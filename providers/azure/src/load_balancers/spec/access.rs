@@ -8,9 +8,9 @@ use super::reader::Reader;
 use crate::load_balancers::annotations as known;
 
 pub(crate) const INTERNET: &str = "Internet";
-const MOST_SOURCES: usize = 4000;
+const MAX_SOURCES: usize = 4000;
 
-/// Empty if the Service needs nothing of the security group.
+/// Empty if the Service needs no NSG rules.
 #[derive(Debug, Default)]
 pub(crate) struct Access {
     pub service_tags: BTreeSet<String>,
@@ -56,9 +56,9 @@ impl Access {
             )));
         }
         let ranges = IpNet::aggregate(&ranges);
-        if ranges.len() > MOST_SOURCES {
+        if ranges.len() > MAX_SOURCES {
             let count = ranges.len();
-            let message = format!("it has {count} source ranges, and an NSG holds {MOST_SOURCES}");
+            let message = format!("it has {count} source ranges, and an NSG holds {MAX_SOURCES}");
             return Err(Error::invalid(message));
         }
         Ok(Self { service_tags, ranges, deny_others })
@@ -69,7 +69,7 @@ impl Access {
     }
 }
 
-/// Dropping host bits would admit more than was typed.
+/// Rejects a range with host bits: dropping them would allow more than was typed.
 fn range(text: &str) -> Option<IpNet> {
     text.parse().ok().filter(|range: &IpNet| range.trunc() == *range)
 }

@@ -10,14 +10,14 @@ use crate::load_balancers::annotations::CONFIGURATIONS;
 pub(crate) struct Candidate {
     /// The index in [`Config::balancers`].
     pub entry: usize,
-    /// False if it selects by namespace, and the labels of the Service's are not known.
+    /// False if the entry selects by namespace, and the Namespace's labels are not known.
     pub is_sure: bool,
 }
 
 /// Empty only if the cluster has one load balancer.
 pub(super) fn read(reader: &Reader, config: &Config, pins_address: bool) -> Result<Vec<Candidate>> {
     if !config.has_several_balancers() {
-        reader.inert(&[CONFIGURATIONS], "with one Standard load balancer");
+        reader.warn_ignored(&[CONFIGURATIONS], "with one Standard load balancer");
         return Ok(Vec::new());
     }
     let names = named(reader, config)?;

@@ -1,6 +1,6 @@
-//! Refuses a Service that asks for less exposure in a way that would have no effect.
+//! Rejects a Service that asks for a restriction which would have no effect.
 //!
-//! A Warning is not enough there, since the Service would be open by the time that it is read.
+//! A Warning is not enough, since the Service would already be exposed when someone reads it.
 
 use cloud_api::{Annotations, Error, IpFamily, Result, Setting};
 
@@ -18,7 +18,7 @@ const RESTRICTIONS: [Setting; 7] = [
     known::DENY_OTHERS,
     known::NO_SECURITY_RULES,
 ];
-/// How the controllers of other clouds are asked for an internal load balancer.
+/// The annotations that request an internal load balancer on other clouds.
 const INTERNAL_ELSEWHERE: [(&str, &[&str]); 4] = [
     ("service.beta.kubernetes.io/aws-load-balancer-scheme", &["internal"]),
     ("service.beta.kubernetes.io/aws-load-balancer-internal", &["true", "0.0.0.0/0"]),
@@ -35,23 +35,16 @@ pub(super) fn check(reader: &Reader, spec: &Spec) -> Result<()> {
 }
 
 fn check_spelling(reader: &Reader) -> Result<()> {
-    let annotations = &reader.service.annotations;
-    let asks_nothing = |value: &str| matches!(value.trim().to_lowercase().as_str(), "" | "false");
     let of_ports = reader.service.ports.iter().map(|port| Key(known::PORT_NO_RULE, port.port));
-    for key in RESTRICTIONS.map(Key::from).into_iter().chain(of_ports) {
-        let name = key.name();
-        let mut misspelt = Annotations::new(annotations).misspellings_of(&name);
-        let is_meant = |(other, value): &(&str, &str)| {
-            !asks_nothing(value) && !Reader::is_known(other) && reader.raw(key).is_none()
-        };
-        if let Some((other, _)) = misspelt.find(is_meant) {
-            return Err(Error::invalid(format!(
-                "{other} is not known, and the Service would be more exposed without it; did you \
-                 mean {name}?"
-            )));
-        }
+    let all = RESTRICTIONS.map(Key::from).into_iter().chain(of_ports);
+    let absent = all.filter(|key| reader.raw(*key).is_none()).map(|key| key.name());
+    let restricts = |name: &str, value: &str| {
+        !matches!(value.trim().to_lowercase().as_str(), "" | "false") && !Reader::is_known(name)
+    };
+    match Annotations::new(&reader.service.annotations).misspelt_restriction(absent, restricts) {
+        Some(message) => Err(Error::invalid(message)),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// A Service that does not say whether it is internal is public.
@@ -107,11 +100,12 @@ fn check_ha_ports(reader: &Reader, spec: &Spec) -> Result<()> {
     Ok(())
 }
 
-/// The deny rule names the frontend if floating IP is on, and otherwise the node ports. These are
-/// the cases in which packets have another destination.
+/// The deny rule has the frontend as destination if floating IP is on, and otherwise the node
+/// ports. Rejects the cases in which packets have another destination.
 fn check_denial(reader: &Reader, spec: &Spec) -> Result<()> {
     let has_ipv6 = reader.service.ip_families.contains(&IpFamily::V6);
-    let (ha_ports, no_floating_ip) = (known::HA_PORTS.name, known::NO_FLOATING_IP.name);
+    let ha_ports = known::HA_PORTS.name;
+    let no_floating_ip = known::NO_FLOATING_IP.name;
     let problem = if !spec.access.deny_others || !spec.internal {
         return Ok(());
     } else if spec.ha_ports && (has_ipv6 || !spec.floating_ip) {

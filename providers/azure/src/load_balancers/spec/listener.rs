@@ -6,7 +6,7 @@ use super::reader::{Key, Reader};
 use crate::config::Config;
 use crate::load_balancers::annotations as known;
 
-const LONGEST_VERDICT_SECONDS: u32 = 120;
+const MAX_PROBE_WINDOW_SECONDS: u32 = 120;
 
 #[derive(Debug)]
 pub(crate) struct Listener {
@@ -25,7 +25,7 @@ pub(crate) struct Probe {
     pub count: u16,
 }
 
-/// Whom a probe serves, which decides its name.
+/// The scope of a probe, which decides its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ProbeRole {
     Rule,
@@ -64,9 +64,8 @@ pub(super) fn read(
         let tcp = ports.iter().find(|port| port.protocol == Protocol::Tcp);
         let own = tcp.filter(|_| common.is_none()).map(|port| own_probe(reader, port));
         let probe = own.transpose()?.or(common);
-        return Ok(Vec::from_iter(
-            ports.first().map(|port| Listener { port: port.clone(), probe }),
-        ));
+        let listener = ports.first().map(|port| Listener { port: port.clone(), probe });
+        return Ok(listener.into_iter().collect());
     }
     let listener = |port: &Port| -> Result<Listener> {
         let overridden = reader.text(Key(known::PORT_PROBE_PORT, port.port)).is_some();
@@ -126,9 +125,9 @@ fn timing(reader: &Reader, port: u16) -> Result<(u16, u16)> {
     };
     let interval = read(known::PORT_PROBE_INTERVAL, known::PROBE_INTERVAL, 5)?;
     let count = read(known::PORT_PROBE_COUNT, known::PROBE_COUNT, 2)?;
-    if u32::from(interval) * u32::from(count) >= LONGEST_VERDICT_SECONDS {
+    if u32::from(interval) * u32::from(count) >= MAX_PROBE_WINDOW_SECONDS {
         return Err(Error::invalid(format!(
-            "{} times {} must be under {LONGEST_VERDICT_SECONDS}; for port {port} they are \
+            "{} times {} must be under {MAX_PROBE_WINDOW_SECONDS}; for port {port} they are \
              {interval} and {count}",
             known::PROBE_INTERVAL.name,
             known::PROBE_COUNT.name

@@ -52,7 +52,7 @@ pub(crate) struct Spec {
 #[derive(Debug)]
 pub(crate) struct Stack {
     pub family: IpFamily,
-    /// What the names of its resources end in.
+    /// The suffix of its resources' names.
     pub suffix: &'static str,
     pub pool: Name,
     pub address: Option<IpAddr>,
@@ -70,27 +70,25 @@ impl Spec {
 
     fn read(reader: &Reader, config: &Config) -> Result<Self> {
         let service = reader.service;
-        // Reading `True` as either side could move or expose a Service that exists.
+        // `True` is rejected: reading it either way could move or expose an existing Service.
         let internal = match reader.raw(known::INTERNAL).unwrap_or_default() {
             "true" => true,
             text if matches!(text.trim().to_lowercase().as_str(), "" | "false") => false,
             text => return Err(known::INTERNAL.refuse(text)),
         };
-        reader.inert(&[known::MODE], "on a Standard load balancer");
+        reader.warn_ignored(&[known::MODE], "on a Standard load balancer");
         if internal {
-            let (names, prefixes) = (
-                [known::PIP_NAME, known::PIP_NAME_IPV6],
-                [known::PIP_PREFIX, known::PIP_PREFIX_IPV6],
-            );
+            let names = [known::PIP_NAME, known::PIP_NAME_IPV6];
+            let prefixes = [known::PIP_PREFIX, known::PIP_PREFIX_IPV6];
             let public = [
                 names,
                 prefixes,
                 [known::DNS_LABEL, known::PIP_GROUP],
                 [known::PIP_TAGS, known::IP_TAGS],
             ];
-            reader.inert(public.as_flattened(), "on an internal load balancer");
+            reader.warn_ignored(public.as_flattened(), "on an internal load balancer");
         } else {
-            reader.inert(&[known::SUBNET, known::HA_PORTS], "on a public load balancer");
+            reader.warn_ignored(&[known::SUBNET, known::HA_PORTS], "on a public load balancer");
         }
         let ha_ports = internal && reader.switch(known::HA_PORTS);
         let floating_ip = !reader.switch(known::NO_FLOATING_IP);
@@ -138,7 +136,7 @@ impl Spec {
         })
     }
 
-    /// Whether it asks for an address or a public IP that may be on a load balancer already.
+    /// Whether it requests an address or a public IP, which may already be on a load balancer.
     pub(crate) fn pins_address(&self) -> bool {
         self.stacks.iter().any(Stack::pins_address)
     }
@@ -150,8 +148,8 @@ impl Stack {
     }
 }
 
-/// With several load balancers, a `Local` Service's Pods may run on the Nodes of another than its
-/// own. So it gets pools of its own, which follow its endpoints.
+/// With several load balancers, a `Local` Service's Pods may run on Nodes of another load balancer.
+/// So it gets its own backend pools, which contain the Nodes of its endpoints.
 pub(crate) fn has_local_pools(service: &Service, config: &Config) -> bool {
     config.has_several_balancers() && service.traffic_policy != TrafficPolicy::Cluster
 }
@@ -188,7 +186,8 @@ fn pairs(reader: &Reader, setting: Setting) -> Option<Tags> {
 }
 
 fn stack(reader: &Reader, config: &Config, family: IpFamily, internal: bool) -> Result<Stack> {
-    let (v6, dual) = (family == IpFamily::V6, reader.service.ip_families.len() > 1);
+    let v6 = family == IpFamily::V6;
+    let dual = reader.service.ip_families.len() > 1;
     // An IPv6-only Service may use the annotations without the suffix.
     let pick = |plain, suffixed| {
         if v6 && (dual || reader.text(suffixed).is_some()) { suffixed } else { plain }

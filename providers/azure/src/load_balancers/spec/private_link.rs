@@ -25,7 +25,7 @@ impl PrivateLink {
         if !reader.switch(known::LINK) {
             let details =
                 known::ALL.iter().filter(|s| s.name.contains("-pls-") && **s != known::LINK);
-            reader.inert(&details.copied().collect::<Vec<_>>(), "without azure-pls-create");
+            reader.warn_ignored(&details.copied().collect::<Vec<_>>(), "without azure-pls-create");
             return Ok(None);
         }
         reader.name(known::LINK_GROUP)?;

@@ -10,7 +10,7 @@ use crate::resource::id::is_name;
 
 const PREFIX: &str = "service.beta.kubernetes.io/";
 
-/// An annotation, of one port if its name has a place for that.
+/// An annotation, and the port for the `<n>` in its name, if it has one.
 #[derive(Clone, Copy)]
 pub(super) struct Key(pub Setting, pub u16);
 
@@ -74,7 +74,7 @@ impl<'a> Reader<'a> {
         self.parse(setting, |text| is_name(text).then(|| text.to_owned()))
     }
 
-    /// A comma-separated list. One that has only commas is wrong, not empty.
+    /// A comma-separated list. One that has only commas is invalid, not empty.
     pub(super) fn list<T>(
         &self,
         setting: Setting,
@@ -85,7 +85,7 @@ impl<'a> Reader<'a> {
         Ok(self.parse(setting, |text| all(text).filter(|all| !all.is_empty()))?.unwrap_or_default())
     }
 
-    /// Anything but `true` in some case means false, as it always has, but not silently.
+    /// As in Go, any value but `true` (in any case) means false. An invalid one gets a warning.
     pub(super) fn switch(&self, key: impl Into<Key>) -> bool {
         self.strict_switch(key).unwrap_or_else(|error| {
             self.warn("InvalidAnnotation", format!("{error}; it counts as false"));
@@ -93,13 +93,13 @@ impl<'a> Reader<'a> {
         })
     }
 
-    /// For a switch that closes something, so that a mistyped `true` must not count as false.
+    /// For a switch that restricts access, where a mistyped `true` must be an error.
     pub(super) fn strict_switch(&self, key: impl Into<Key>) -> Result<bool> {
         Ok(self.parse(key, |text| text.to_lowercase().parse().ok())?.unwrap_or(false))
     }
 
-    /// Warns about those of `settings` that are set.
-    pub(super) fn inert(&self, settings: &[Setting], why: &str) {
+    /// Warns that those of `settings` which are set have no effect.
+    pub(super) fn warn_ignored(&self, settings: &[Setting], why: &str) {
         for setting in settings.iter().filter(|&&setting| self.text(setting).is_some()) {
             self.warn("IgnoredAnnotation", format!("{} has no effect {why}", setting.name));
         }

@@ -1,4 +1,4 @@
-//! What a class asks of an account beyond its kind, sku and location.
+//! The storage account settings that a StorageClass requests, beyond kind, SKU and location.
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -20,7 +20,7 @@ pub(in crate::storage) struct Features {
     pub infra_encryption: Option<bool>,
     pub retention: Option<bool>,
     pub multichannel: Option<bool>,
-    /// The volume that is to have a new account.
+    /// The name of the volume, if it gets a storage account of its own.
     pub only_for: Option<String>,
 }
 
@@ -44,7 +44,8 @@ pub(in crate::storage) struct VirtualNetwork {
 }
 
 impl Features {
-    /// The properties that were asked for, by their path, each with what it means if it is absent.
+    /// The requested properties: each one's path, its desired value, and Azure's value if it is
+    /// absent.
     fn options(&self) -> Vec<(&'static str, Value, Value)> {
         let large_shares = self.large_shares.map(|on| if on { "Enabled" } else { "Disabled" });
         let mut options: Vec<(_, Value, Value)> = vec![
@@ -67,7 +68,7 @@ impl Features {
         })
     }
 
-    /// Whether the account is open to what the class needs, and closed to what it shuts out.
+    /// Whether the account's network and access settings allow exactly what the class needs.
     pub(super) fn is_reachable(&self, properties: &Value) -> bool {
         let firewalled = properties.is("networkAcls/defaultAction", "Deny");
         let private = !properties.items("privateEndpointConnections").is_empty();
@@ -89,7 +90,7 @@ impl Features {
     pub(super) fn properties(&self, subnets: &[String]) -> Value {
         let mut properties = json!({
             "minimumTlsVersion": "TLS1_2",
-            // Azure refuses NFS mounts of an account that requires it.
+            // Azure refuses NFS mounts of an account that requires HTTPS.
             "supportsHttpsTrafficOnly": !self.nfs,
             "allowBlobPublicAccess": false,
         });

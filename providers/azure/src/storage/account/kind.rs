@@ -1,4 +1,4 @@
-//! The kinds and skus of storage accounts, and which of them go together.
+//! The kinds and SKUs of storage accounts, and their valid combinations.
 
 use std::fmt;
 use std::str::FromStr;
@@ -53,7 +53,7 @@ named! {
 }
 
 named! {
-    /// A storage account's speed and redundancy.
+    /// A storage account's performance tier and redundancy.
     AccountSku {
         #[default] StandardLrs = "Standard_LRS",
         StandardGrs = "Standard_GRS",

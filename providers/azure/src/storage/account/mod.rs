@@ -15,13 +15,13 @@ use serde_json::Value;
 
 pub(super) use self::features::{Features, NetworkAccess, VirtualNetwork};
 pub use self::kind::{AccessTier, AccountKind, AccountSku};
-pub(super) use self::pool::{Candidate, MOST_ACCOUNTS, Pool};
+pub(super) use self::pool::{Candidate, MAX_ACCOUNTS, Pool};
 pub(super) use self::wanted::Wanted;
 use crate::Cloud;
 use crate::arm::{Arm, Condition, Json, is_stale};
 
 pub(super) const ACCOUNTS: &str = "Microsoft.Storage/storageAccounts";
-/// How many generated names are tried, since a name may be taken anywhere in the world.
+/// How many generated names are tried, since account names are globally unique.
 const NAMES: u32 = 5;
 
 /// The storage account that is wanted. By default: any `StorageV2` account of sku `Standard_LRS`
@@ -99,10 +99,11 @@ impl fmt::Debug for AccountKey {
     }
 }
 
-/// The storage accounts of a subscription. Get it from [`Azure::storage_accounts`](crate::Azure::storage_accounts).
+/// The storage accounts of a subscription. Get it from
+/// [`Azure::storage_accounts`](crate::Azure::storage_accounts).
 pub struct StorageAccounts {
     cloud: Arc<Cloud>,
-    /// Held while an account is created, so that requests that wait find it.
+    /// Held while an account is created, so that concurrent requests reuse it.
     turn: tokio::sync::Mutex<()>,
 }
 
@@ -137,7 +138,7 @@ impl StorageAccounts {
         if let Some(name) = &request.name {
             let account = wanted.account(name);
             return match read_or_create(arm, &wanted, &account, request.create_named).await? {
-                Some(found) if wanted.has_shape(&found) => Ok(account),
+                Some(found) if wanted.has_kind_sku_and_location(&found) => Ok(account),
                 Some(found) => {
                     let shape =
                         ["kind", "sku/name", "location"].map(|path| found.text(path)).join(", ");
@@ -178,7 +179,7 @@ impl StorageAccounts {
     }
 }
 
-/// The account, created if need be. `None` if somebody else has its name.
+/// The account, created if it is missing. `None` if someone else has taken its name.
 async fn create_generated(
     arm: &Arm,
     wanted: &Wanted,
@@ -201,7 +202,7 @@ async fn read_or_create(
         return Ok(present);
     }
     let condition = Condition::unchanged(present.as_ref());
-    match arm.put_and_get(&account.id, &condition, &wanted.body()?).await {
+    match arm.put_and_get(&account.id, &condition, &wanted.body()).await {
         // Another process, or our own request whose reply was lost, got there first.
         Err(error)
             if is_stale(&error) || error.code() == Some("StorageAccountOperationInProgress") =>

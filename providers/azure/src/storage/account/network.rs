@@ -1,5 +1,5 @@
-//! Opens the way from the nodes to an account with a firewall: service endpoints on their subnets,
-//! or a private endpoint with its DNS. The names are the Go driver's.
+//! Gives the nodes network access to an account with a firewall: service endpoints on their
+//! subnets, or a private endpoint with its DNS. The names match the Go driver's.
 
 use cloud_api::{Error, Result};
 use serde_json::{Value, json};
@@ -27,7 +27,7 @@ impl VirtualNetwork {
     }
 }
 
-/// Gives the named subnets, or all, the service endpoint of storage. Returns their IDs.
+/// Adds the storage service endpoint to the named subnets, or to all. Returns their IDs.
 pub(super) async fn open_subnets(cloud: &Cloud, network: &VirtualNetwork) -> Result<Vec<String>> {
     let collection = format!("{}/subnets", network.id(&cloud.config)?);
     let mut names = network.subnets.clone();
@@ -80,7 +80,8 @@ pub(super) struct PrivateEndpoint<'a> {
 impl PrivateEndpoint<'_> {
     /// Creates what is missing of the DNS zone, its link, the endpoint and its zone group.
     pub(super) async fn ensure(&self, cloud: &Cloud) -> Result<()> {
-        let (config, account) = (&cloud.config, &self.account.name);
+        let config = &cloud.config;
+        let account = &self.account.name;
         let vnet = self.network.id(config)?;
         let group = segment(&vnet, "resourceGroups");
         let subnet = self.network.subnets.first().or(config.subnet.as_ref());

@@ -1,8 +1,8 @@
-//! The accounts that may hold a class's shares, read in few calls.
+//! Finds and caches the storage accounts that may hold a class's shares.
 //!
-//! A retry has to look in the account that an earlier attempt chose, also after a restart and with
-//! a listing that lags. So a share goes only into an account with a generated name, which is read
-//! by that name, or into one that is too old for any listing to miss.
+//! A retry must find the account that an earlier attempt chose, even after a restart and with a
+//! stale list. So a share goes only into an account with a generated name, which is read by that
+//! name, or into one that is too old for any list to miss.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -22,11 +22,10 @@ use crate::arm::{Condition, Json};
 use crate::storage::management::{Management, shares_of};
 
 /// How many generated accounts one class can fill.
-pub(in crate::storage) const MOST_ACCOUNTS: u32 = 50;
-/// How long a reading of accounts serves later claims.
-const READING_TTL: Duration = Duration::from_secs(15);
-/// How long a network or a file service that was set up, or an account that was full, is taken to
-/// stay so.
+pub(in crate::storage) const MAX_ACCOUNTS: u32 = 50;
+/// How long account reads are cached for later PVCs.
+const CACHE_TTL: Duration = Duration::from_secs(15);
+/// How long we cache that a network or a file service was set up, or that an account was full.
 const SETUP_TTL: Duration = Duration::from_secs(600);
 
 /// An account in which an earlier attempt may have made the share.
@@ -36,11 +35,11 @@ pub(in crate::storage) struct Candidate {
     pub available: bool,
 }
 
-/// Readings that concurrent callers share, by resource ID.
-struct Readings<T>(Mutex<HashMap<String, Arc<SharedRead<T>>>>);
+/// Cached reads that concurrent callers share, by resource ID.
+struct ReadCache<T>(Mutex<HashMap<String, Arc<SharedRead<T>>>>);
 
-impl<T> Readings<T> {
-    /// A reading that is at most `age` old. An older failure is not taken for an answer.
+impl<T> ReadCache<T> {
+    /// A result that is at most `age` old. A cached error is retried.
     async fn get<F>(&self, id: &str, age: Duration, read: impl Fn() -> F) -> Result<Arc<T>>
     where
         F: Future<Output = Result<T>>,
@@ -56,7 +55,7 @@ impl<T> Readings<T> {
     }
 }
 
-fn recall<V: Clone>(memory: &Overlay<String, V>, key: &str) -> Option<V> {
+fn cached<V: Clone>(memory: &Overlay<String, V>, key: &str) -> Option<V> {
     match memory.view(&key.to_owned(), None, Instant::now()) {
         Observed::Settled(value) => Some(value),
         _ => None,
@@ -66,19 +65,19 @@ fn recall<V: Clone>(memory: &Overlay<String, V>, key: &str) -> Option<V> {
 pub(in crate::storage) struct Pool {
     pub management: Management,
     read_lag: Duration,
-    listings: Readings<Vec<Value>>,
-    keys: Readings<Value>,
+    listings: ReadCache<Vec<Value>>,
+    keys: ReadCache<Value>,
     /// The generated accounts that were found ready, by name.
     generated: Overlay<String, Value>,
     /// By account, the smallest share that it had no room for.
     full: Overlay<String, u64>,
     /// By account, the GiB of its shares.
     used: Overlay<String, u64>,
-    /// By what a class says of the network, the subnets that have the service endpoint.
+    /// The subnets that have the service endpoint, by the class's network settings.
     subnets: Overlay<String, Vec<String>>,
-    /// The accounts whose file service and private endpoint are as a class wants them.
+    /// The accounts whose file service and private endpoint are already set up for a class.
     prepared: Overlay<String, ()>,
-    /// Held while an account is created, so that the claims that wait find it.
+    /// Held while an account is created, so that concurrent PVCs reuse it.
     creating: tokio::sync::Mutex<()>,
     /// The same for networks and file services.
     preparing: tokio::sync::Mutex<()>,
@@ -89,11 +88,11 @@ impl Pool {
         Self {
             management: Management::new(cloud),
             read_lag,
-            listings: Readings(Mutex::default()),
-            keys: Readings(Mutex::default()),
-            generated: Overlay::new(READING_TTL),
+            listings: ReadCache(Mutex::default()),
+            keys: ReadCache(Mutex::default()),
+            generated: Overlay::new(CACHE_TTL),
             full: Overlay::new(SETUP_TTL),
-            used: Overlay::new(READING_TTL + read_lag),
+            used: Overlay::new(CACHE_TTL + read_lag),
             subnets: Overlay::new(SETUP_TTL),
             prepared: Overlay::new(SETUP_TTL),
             creating: Default::default(),
@@ -120,13 +119,13 @@ impl Pool {
         let mut found = BTreeMap::new();
         if wanted.features.only_for.is_none() {
             let list = || async { self.management.listing().await?.list(&wanted.collection).await };
-            let listed = self.listings.get(&wanted.collection, READING_TTL, list).await?;
+            let listed = self.listings.get(&wanted.collection, CACHE_TTL, list).await?;
             for account in listed.iter().filter(|account| wanted.matches(account)) {
                 let available = wanted.is_available(account) && self.is_in_every_listing(account);
                 found.insert(account.name().to_owned(), available);
             }
         }
-        for round in 0..MOST_ACCOUNTS {
+        for round in 0..MAX_ACCOUNTS {
             let account = wanted.generated(round);
             let Some(present) = self.read_generated(&account).await? else { break };
             found.insert(account.name, wanted.accepts_generated(&present).unwrap_or(false));
@@ -147,7 +146,7 @@ impl Pool {
     }
 
     async fn read_generated(&self, account: &StorageAccount) -> Result<Option<Value>> {
-        if let Some(present) = recall(&self.generated, &account.name) {
+        if let Some(present) = cached(&self.generated, &account.name) {
             return Ok(Some(present));
         }
         let present = self.management.reading().await?.get(&account.id).await?;
@@ -160,17 +159,17 @@ impl Pool {
         self.generated.record(account.name.clone(), ready.cloned());
     }
 
-    /// The class's generated account of this number, created if need be. `None` if it will not do.
+    /// The class's `round`th generated account, created if it is missing. `None` if it is unusable.
     pub(in crate::storage) async fn generate(
         &self,
         wanted: &Wanted,
         round: u32,
     ) -> Result<Option<StorageAccount>> {
         let account = wanted.generated(round);
-        // Accounts for single volumes have nothing to wait for.
+        // An account for a single volume is not shared, so it needs no lock.
         let shared = wanted.features.only_for.is_none();
         let _turn = if shared { Some(self.creating.lock().await) } else { None };
-        let mut present = recall(&self.generated, &account.name);
+        let mut present = cached(&self.generated, &account.name);
         if present.is_none() {
             present = create_generated(self.management.writing().await?, wanted, &account).await?;
             self.remember(&account, present.as_ref());
@@ -196,16 +195,16 @@ impl Pool {
         gib: u64,
         quota: Option<u64>,
     ) -> Result<bool> {
-        if recall(&self.full, &account.name).is_some_and(|refused| gib >= refused) {
+        if cached(&self.full, &account.name).is_some_and(|refused| gib >= refused) {
             return Ok(false);
         }
         let Some(quota) = quota else { return Ok(true) };
         let shares = shares_of(account);
         let list = || async { self.management.listing().await?.list(&shares).await };
-        let listed = self.listings.get(&shares, READING_TTL, list).await?;
+        let listed = self.listings.get(&shares, CACHE_TTL, list).await?;
         let listed = listed.iter().map(|share| share.number("properties/shareQuota")).sum::<u64>();
-        // A listing can lack the shares of the last claims.
-        let used = listed.max(recall(&self.used, &account.name).unwrap_or(0));
+        // A list may miss the most recently created shares.
+        let used = listed.max(cached(&self.used, &account.name).unwrap_or(0));
         if used <= quota {
             self.used.record(account.name.clone(), Some(used + gib));
         }
@@ -222,7 +221,7 @@ impl Pool {
         let NetworkAccess::Subnets(network) = access else { return Ok(Vec::new()) };
         let key = json!(network).to_string();
         let _turn = self.preparing.lock().await;
-        if let Some(subnets) = recall(&self.subnets, &key) {
+        if let Some(subnets) = cached(&self.subnets, &key) {
             return Ok(subnets);
         }
         let subnets = open_subnets(self.cloud(), network).await?;
@@ -230,7 +229,7 @@ impl Pool {
         Ok(subnets)
     }
 
-    /// Sets up what an account cannot be created with. Its first share comes after this.
+    /// Applies the settings that cannot be given at account creation, before the first share.
     pub(in crate::storage) async fn prepare(
         &self,
         wanted: &Wanted,
@@ -244,12 +243,13 @@ impl Pool {
         }
         let key = json!([account.name, features, storage_suffix]).to_string();
         let _turn = self.preparing.lock().await;
-        if recall(&self.prepared, &key).is_some() {
+        if cached(&self.prepared, &key).is_some() {
             return Ok(());
         }
         self.set_file_service(account, &features.file_service()).await?;
         if let NetworkAccess::Private { network, link, dns_group } = &features.network {
-            let (link, dns_group) = (link.as_deref(), dns_group.as_deref());
+            let link = link.as_deref();
+            let dns_group = dns_group.as_deref();
             let endpoint = PrivateEndpoint { account, network, link, dns_group, storage_suffix };
             endpoint.ensure(self.cloud()).await?;
         }

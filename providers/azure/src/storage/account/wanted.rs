@@ -1,13 +1,12 @@
-//! The account that a request wants: which existing ones will do, and how a new one is made.
+//! The desired storage account: which existing ones match, and how a new one is created.
 
-use azure_mgmt_storage::models::{Sku, StorageAccountCreateParameters};
 use cloud_api::{Error, Result};
 use serde_json::{Value, json};
 
 use super::{
     ACCOUNTS, AccessTier, AccountRequest, Features, NetworkAccess, StorageAccount, is_account_name,
 };
-use crate::arm::{Json, from_model};
+use crate::arm::Json;
 use crate::config::{Config, region};
 use crate::resource::id::{is_name, resource_id};
 use crate::storage::class::digest;
@@ -65,19 +64,20 @@ impl Wanted {
         StorageAccount { id: format!("{}/{name}", self.collection), name: name.to_owned() }
     }
 
-    pub(super) fn has_shape(&self, account: &Value) -> bool {
+    pub(super) fn has_kind_sku_and_location(&self, account: &Value) -> bool {
         account.is("kind", self.request.kind.as_str())
             && account.is("sku/name", self.request.sku.as_str())
             && region(account.text("location")) == self.location
     }
 
-    /// Whether an account that was made for other requests is like one that this would make. A
-    /// listing does not show an account's file service, so a request about that matches none.
+    /// Whether an existing account matches the request. A list does not show an account's file
+    /// service settings, so a request with such settings matches none.
     pub(super) fn matches(&self, account: &Value) -> bool {
-        let (request, properties) = (&self.request, account.at("properties"));
+        let request = &self.request;
+        let properties = account.at("properties");
         let has_tag = |(key, value): (&String, &String)| account.tag(key) == Some(value);
         let private = matches!(self.features.network, NetworkAccess::Private { .. });
-        self.has_shape(account)
+        self.has_kind_sku_and_location(account)
             && self.features.is_reachable(properties)
             && self.features.has_options(properties)
             && self.features.file_service().is_empty()
@@ -94,13 +94,13 @@ impl Wanted {
             && self.subnets.iter().all(|subnet| rules.iter().any(|rule| rule.is("id", subnet)))
     }
 
-    /// Whether an account with a generated name will do.
+    /// Whether an account with a generated name is usable.
     ///
     /// # Errors
     ///
-    /// If a policy has closed it. More new accounts would fare no better.
+    /// If a policy has changed its access settings. Further new accounts would be changed too.
     pub(super) fn accepts_generated(&self, account: &Value) -> Result<bool> {
-        if !self.has_shape(account) || account.tag("skip-matching").is_some() {
+        if !self.has_kind_sku_and_location(account) || account.tag("skip-matching").is_some() {
             Ok(false)
         } else if !account.in_state("Succeeded") {
             Err(Error::transient(format!("the storage account {} is not ready", account.name())))
@@ -115,8 +115,8 @@ impl Wanted {
         }
     }
 
-    /// Equal requests get the same names, so two processes, or a retry after a lost reply, meet
-    /// at one account.
+    /// Equal requests get the same names, so two processes, or a retry after a lost reply, use the
+    /// same account.
     pub(super) fn generated(&self, round: u32) -> StorageAccount {
         let AccountRequest { prefix, kind, sku, access_tier, tags, match_tags, .. } = &self.request;
         let mut seed = json!([
@@ -135,19 +135,19 @@ impl Wanted {
         self.account(&format!("{prefix}{}", digest(&seed.to_string(), digits)))
     }
 
-    pub(super) fn body(&self) -> Result<Value> {
+    pub(super) fn body(&self) -> Value {
         let request = &self.request;
-        let untyped = |error: serde_json::Error| Error::invalid(error.to_string());
-        let sku = Sku::new(serde_json::from_value(request.sku.as_str().into()).map_err(untyped)?);
-        let kind = serde_json::from_value(request.kind.as_str().into()).map_err(untyped)?;
-        let mut body =
-            from_model(&StorageAccountCreateParameters::new(sku, kind, self.location.clone()));
-        body["tags"] = json!(request.tags);
-        body["tags"]["k8s-azure-created-by"] = "azure".into();
-        body["properties"] = self.features.properties(&self.subnets);
+        let mut body = json!({
+            "kind": request.kind.as_str(),
+            "sku": { "name": request.sku.as_str() },
+            "location": self.location,
+            "tags": request.tags,
+            "properties": self.features.properties(&self.subnets),
+        });
+        body.set("tags/k8s-azure-created-by", "azure");
         if let Some(tier) = request.access_tier {
             body.set("properties/accessTier", tier.as_str());
         }
-        Ok(body)
+        body
     }
 }

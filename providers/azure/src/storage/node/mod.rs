@@ -1,4 +1,4 @@
-//! The node's half of the file driver: what to mount, and with whose key.
+//! The node side of the file driver: what to mount, and with which key.
 
 mod mount;
 mod target;
@@ -51,12 +51,14 @@ impl ShareHost {
         }
         if volume.inline && !self.options.inline_identity {
             let flag = INLINE_IDENTITY.name;
-            return Err(Error::unready(format!("an inline volume needs one, without --{flag}")));
+            return Err(Error::unready(format!(
+                "an inline volume needs a Secret, unless --{flag} is set"
+            )));
         }
-        // A Pod's spec must not have the node prove the key to a server of its choice.
+        // A Pod's spec must not make the node authenticate with the key to a server of its choice.
         if volume.inline && (mounting.server.is_some() || mounting.suffix.is_some()) {
             return Err(Error::unready(
-                "an inline volume with server or storageEndpointSuffix needs one",
+                "an inline volume with server or storageEndpointSuffix needs a Secret",
             ));
         }
         let cloud = self.connection.cloud.clone()?;
@@ -64,7 +66,7 @@ impl ShareHost {
         AccountKey::pick(&cloud.arm.post(&path).await?, mounting.latest_key)
     }
 
-    /// Never falls back on another source: the volume is only for Pods that are this identity.
+    /// Never falls back to another source: the volume is only for Pods with this identity.
     async fn key_as_pod(
         &self,
         volume: &Volume,
@@ -100,7 +102,7 @@ impl ShareHost {
         let Some(folder) = target.folder.as_ref().filter(|_| target.mounting.create_folder) else {
             return Ok(());
         };
-        // A Pod's spec does not choose where the node sends requests.
+        // A Pod's spec must not choose where the node sends requests.
         let suffix = target.mounting.suffix.as_deref().filter(|_| !volume.inline);
         let files = self.connection.files(&target.id.account, key, suffix)?;
         files.ensure_folder(&target.id.share, folder).await
@@ -120,7 +122,7 @@ impl DiskHost for ShareHost {
     }
 
     fn needs_pod(&self, volume: &Volume) -> bool {
-        // Also for a volume that is then refused: the Go driver has staged nothing for it.
+        // Also for a volume that we then reject, since the Go driver has staged nothing for it.
         let context = Parameters::lenient(&volume.context, CLASS);
         context.text(&CLIENT).is_some() || is_on(&context, &WITH_POD_TOKEN) == Ok(true)
     }
@@ -128,7 +130,8 @@ impl DiskHost for ShareHost {
     async fn locate(&self, volume: &Volume) -> Result<Option<Source>> {
         let target = Target::read(volume)?;
         let user = UserOptions::read(volume, &target)?;
-        let (account, mounting) = (&target.id.account, &target.mounting);
+        let account = &target.id.account;
+        let mounting = &target.mounting;
         if !is_account_name(account) {
             return Err(Error::unready(
                 "neither the volume's id, its storageAccount nor its Secret names a storage account",
@@ -144,7 +147,7 @@ impl DiskHost for ShareHost {
                 let password = key.clone()?.expose().to_owned();
                 share.environment = Secrets::new(Values::from([("PASSWD".into(), password)]));
             }
-            // Best effort, as in Go: the folder may be there, and otherwise the mount fails.
+            // Best effort, as in Go: the folder may already exist, and otherwise the mount fails.
             let made = async { self.create_folder(volume, &target, &key?).await };
             if let Err(error) = made.await {
                 tracing::warn!("createFolderIfNotExist: {error}");

@@ -55,7 +55,8 @@ impl<'a> UserOptions<'a> {
         Ok(Self { all, of_context })
     }
 
-    /// The defaults that are on, less those that one of the user's options stands in for.
+    /// The inline volume's options, plus the enabled defaults that the user's options do not
+    /// override.
     fn complete(&self, defaults: &[(&str, bool)]) -> Vec<String> {
         let given = |name: &str| self.all.iter().any(|option| name_of(option) == name);
         let overridden = |name| match name {
@@ -72,7 +73,7 @@ impl<'a> UserOptions<'a> {
     }
 }
 
-/// All of the mount but its password.
+/// Builds the mount, except for its password.
 pub(super) fn plan(
     target: &Target,
     server: &str,
@@ -80,7 +81,8 @@ pub(super) fn plan(
     group: Option<u32>,
     flags: &NodeOptions,
 ) -> Share {
-    let (id, mounting) = (&target.id, &target.mounting);
+    let id = &target.id;
+    let mounting = &target.mounting;
     let folder = target.folder.as_ref().map(|folder| format!("/{folder}")).unwrap_or_default();
     if !mounting.nfs {
         let mut share = Share::new("cifs", format!("//{server}/{}{folder}", id.share));

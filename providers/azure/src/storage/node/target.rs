@@ -19,7 +19,7 @@ pub(super) struct Target {
 }
 
 impl Target {
-    /// A volume that a person wrote has any id, and names its share in its context.
+    /// A statically provisioned volume can have any id, and names its share in its context.
     pub(super) fn read(volume: &Volume) -> Result<Self> {
         let context = read_context(volume)?;
         let mounting = Mounting::read(&context)?;
@@ -42,7 +42,7 @@ impl Target {
         let named = context.parse(&ACCOUNT, lower)?;
         let of_id = id.share.clone();
         let inner = read_share_name(&context, &mut id)?;
-        // An id with another share is only a unique text that happens to look like one of ours.
+        // If the context names another share, the id only happens to look like one of ours.
         let guessed = named.is_none() && (id.migrated || id.share != of_id);
         id.account = named.unwrap_or(id.account);
         match account_in(&volume.secrets) {
@@ -67,7 +67,7 @@ impl Target {
         Ok(Self { id, folder, mounting, context })
     }
 
-    /// Whether the account's key is of use.
+    /// Whether the mount needs the account's key.
     pub(super) fn wants_key(&self) -> bool {
         !self.mounting.nfs || (self.mounting.create_folder && self.folder.is_some())
     }
@@ -82,7 +82,7 @@ impl Target {
     }
 }
 
-/// Go takes either of two spellings of a key by chance.
+/// Rejects a key given in two spellings with different values. Go would pick one at random.
 fn read_context(volume: &Volume) -> Result<Parameters> {
     let mut seen = BTreeMap::new();
     for (key, value) in &volume.context {
@@ -104,7 +104,7 @@ fn read_share_name(context: &Parameters, id: &mut ShareId) -> Result<Option<Stri
         id.share = share;
         Ok(inner.map(str::to_owned))
     } else if inner.is_none() && !id.volume.is_empty() {
-        // It is a class's, and the id has what the controller made of it.
+        // `shareName` is a class's template, and the id already has the expanded name.
         Ok(None)
     } else {
         Err(SHARE.refuse(&filled))

@@ -1,4 +1,4 @@
-//! Copies a share or a snapshot into another share. Azure moves the bytes: none pass through here.
+//! Copies a share or a snapshot into another share, by server-side copy.
 
 use std::time::Duration;
 
@@ -26,15 +26,15 @@ pub(in crate::storage) struct ShareCopy<'a> {
     pub resumes: bool,
 }
 
-/// The call with those of the reply's headers that are named.
-fn like(call: Call, original: &Reply, names: &[&str]) -> Call {
+/// Copies the named headers of a reply to a call.
+fn copy_headers(call: Call, original: &Reply, names: &[&str]) -> Call {
     let present = names.iter().filter_map(|name| Some((name, original.header(name)?)));
     present.fold(call, |call, (name, value)| call.header(name, value))
 }
 
 // Below, a path is empty for the root, and otherwise starts with a slash.
 impl ShareCopy<'_> {
-    /// Returns once all of it has arrived.
+    /// Returns once everything has been copied.
     pub(in crate::storage) async fn run(&self) -> Result<()> {
         let mut directories = vec![String::new()];
         while let Some(directory) = directories.pop() {
@@ -51,7 +51,8 @@ impl ShareCopy<'_> {
         self.target.call_on_entry(method, &format!("{}{path}", self.target_share))
     }
 
-    /// `None` for what a Pod has deleted from a live share meanwhile. A snapshot loses nothing.
+    /// `None` for a file that a Pod has meanwhile deleted from a live share. Snapshots cannot
+    /// change.
     fn unless_deleted<T>(&self, result: Result<T>) -> Result<Option<T>> {
         unless(if self.snapshot.is_none() { NO_ENTRY } else { &[] }, result)
     }
@@ -91,7 +92,7 @@ impl ShareCopy<'_> {
         {
             let call = target.query("comp", "properties");
             self.target
-                .send(like(call, &original, &["x-ms-owner", "x-ms-group", "x-ms-mode"]))
+                .send(copy_headers(call, &original, &["x-ms-owner", "x-ms-group", "x-ms-mode"]))
                 .await?;
         }
         Ok(())
@@ -99,7 +100,7 @@ impl ShareCopy<'_> {
 
     async fn copy_file(&self, path: String) -> Result<()> {
         let path = path.as_str();
-        if self.resumes && self.has_arrived(path).await? {
+        if self.resumes && self.is_copied(path).await? {
             return Ok(());
         }
         let mut call = self.on_target(Method::PUT, path);
@@ -127,10 +128,10 @@ impl ShareCopy<'_> {
         call = call.header("x-ms-copy-source", url.as_str());
         call = call.header("x-ms-source-allow-trailing-dot", "true");
 
-        // The copy that is in the way is ours, whose reply was lost.
+        // The pending copy is our own, from a request whose reply was lost.
         match unless(&["PendingCopyOperation"], self.target.send(call).await) {
             Ok(Some(reply)) if reply.header(COPY_STATUS) == Some("success") => Ok(()),
-            Ok(_) if self.has_arrived(path).await? => Ok(()),
+            Ok(_) if self.is_copied(path).await? => Ok(()),
             Ok(_) => Err(Error::transient(format!("Azure's copy of {path} failed"))),
             Err(error) if error.code() == Some("CannotVerifyCopySource") || is_no_entry(&error) => {
                 let original = self.read_source(self.on_source(Method::HEAD, path)).await?;
@@ -140,8 +141,8 @@ impl ShareCopy<'_> {
         }
     }
 
-    /// Waits for a copy to the path that is under way, and says whether the file is whole.
-    async fn has_arrived(&self, path: &str) -> Result<bool> {
+    /// Waits for a pending copy to the path, and returns whether the file was copied.
+    async fn is_copied(&self, path: &str) -> Result<bool> {
         let mut pause = FIRST_POLL;
         loop {
             let file =
@@ -159,8 +160,8 @@ impl ShareCopy<'_> {
         let source = self.on_source(Method::GET, path).query("restype", "symboliclink");
         let Some(link) = self.read_source(source).await? else { return Ok(()) };
         let call = self.on_target(Method::PUT, path).query("restype", "symboliclink");
-        let call = like(call, original, &["x-ms-owner", "x-ms-group"]);
-        let made = self.target.send(like(call, &link, &["x-ms-link-text"])).await;
+        let call = copy_headers(call, original, &["x-ms-owner", "x-ms-group"]);
+        let made = self.target.send(copy_headers(call, &link, &["x-ms-link-text"])).await;
         unless(&["ResourceAlreadyExists"], made).map(drop)
     }
 }

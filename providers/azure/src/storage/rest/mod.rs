@@ -119,7 +119,7 @@ impl FileService {
         self.call_on_entry(method, path).query("restype", "directory")
     }
 
-    /// Makes a call, and repeats it while that can help.
+    /// Makes a call, with retries.
     async fn send(&self, call: Call) -> Result<Reply> {
         let attempt = || async {
             self.send_once(call.clone()).await.map_err(|error| match error.kind() {
@@ -176,7 +176,7 @@ impl FileService {
         }
     }
 
-    /// Creates a folder and those above it, as far as they are missing.
+    /// Creates a folder and its parents, like `mkdir -p`.
     pub(super) async fn ensure_folder(&self, share: &str, folder: &str) -> Result<()> {
         let whole = self.call_on_directory(Method::GET, &format!("{share}/{folder}"));
         if unless(&["ResourceNotFound", "ParentNotFound"], self.send(whole).await)?.is_some() {

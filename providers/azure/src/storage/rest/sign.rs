@@ -41,7 +41,7 @@ impl Signer {
         // Eleven standard headers follow the method, and all of them are empty here.
         let mut text = format!("{method}{}", "\n".repeat(12));
         let mut headers: Vec<_> = headers.iter().collect();
-        // Azure's order passes over hyphens, and has underscores before digits.
+        // Azure's sort order ignores hyphens, and puts underscores before digits.
         headers.sort_by_cached_key(|(name, _)| name.replace('-', "").replace('_', " "));
         for (name, value) in headers {
             text += &format!("{name}:{value}\n");
@@ -53,7 +53,7 @@ impl Signer {
         format!("SharedKey {}:{}", self.account, self.sign(&text))
     }
 
-    /// Adds what lets its holder read the account's files. The URL is a secret from then on.
+    /// Adds a SAS that allows reading the account's files. The URL is then a secret.
     pub(super) fn allow_reading(&self, url: &mut Url) {
         let end = Timestamp::now().checked_add(SAS_LIFETIME).unwrap_or(Timestamp::MAX);
         let end = end.strftime("%Y-%m-%dT%H:%M:%SZ").to_string();

@@ -5,25 +5,25 @@ use quick_xml::Reader;
 use quick_xml::escape::unescape;
 use quick_xml::events::{BytesStart, Event};
 
-/// No answer is nested deeper than five.
-const DEEPEST: usize = 16;
+/// A limit on nesting. Real responses are at most five deep.
+const MAX_DEPTH: usize = 16;
 
 #[derive(Default)]
 pub(super) struct Element {
     pub name: String,
     pub text: String,
     pub children: Vec<Element>,
-    /// Whether the text is percent-encoded, as that of a name that XML cannot hold is.
+    /// Whether the text is percent-encoded, as Azure does for a name that XML cannot hold.
     encoded: bool,
 }
 
 impl Element {
-    /// The root of a document, if all of it is there.
+    /// The root element; `None` if the document is malformed or truncated.
     pub(super) fn parse(body: &[u8]) -> Option<Self> {
         let mut reader =
             Reader::from_str(str::from_utf8(body).ok()?.trim_start_matches('\u{feff}'));
         let mut open = vec![Self::default()];
-        while open.len() <= DEEPEST {
+        while open.len() <= MAX_DEPTH {
             match reader.read_event().ok()? {
                 Event::Start(tag) => open.push(Self::new(&tag)?),
                 Event::Empty(tag) => open.last_mut()?.children.push(Self::new(&tag)?),

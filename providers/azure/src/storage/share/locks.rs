@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 pub(super) struct Locks(parking_lot::Mutex<HashMap<String, Weak<Mutex<()>>>>);
 
 impl Locks {
-    /// By the share's name alone, since a claim does not know its account yet.
+    /// Keyed by the share's name alone, since a new volume's account is not known yet.
     pub(super) async fn lock(&self, share: &str) -> OwnedMutexGuard<()> {
         let lock = {
             let mut locks = self.0.lock();

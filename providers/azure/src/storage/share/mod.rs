@@ -1,4 +1,4 @@
-//! The controller's half of the file driver.
+//! The controller side of the file driver.
 
 mod create;
 mod locks;
@@ -27,11 +27,11 @@ use super::share_id::{ShareId, split_snapshot_id};
 use crate::arm::{Json, is_forbidden};
 
 const LARGEST_GIB: u64 = 102_400;
-/// A share that a class names can belong to several volumes. Each leaves a key with this prefix in
-/// the metadata of a share that we made, and the share goes with the last of them.
+/// Several volumes can use a share that their class names. Each adds a metadata key with this
+/// prefix to a share that we created, and the share is deleted with the last of them.
 const HOLDER: &str = "k8svolume";
 
-/// What all calls have in common.
+/// The state that all calls share.
 struct Controller {
     connection: Connection,
     pool: Result<Pool>,
@@ -78,7 +78,7 @@ impl Shares {
         pool.map_err(|error| error.clone().context("no Secret of the class opens the account"))
     }
 
-    /// The id with its account; `None` if it is none of this driver's.
+    /// Fills in the id's account. `None` if the id is not one of this driver's.
     fn resolve(&self, mut id: ShareId) -> Result<Option<ShareId>> {
         let open = id.account.is_empty() || id.migrated;
         match &self.secret {
@@ -143,7 +143,7 @@ impl Shares {
         Ok(down.then(|| format!("the storage account {} is unavailable", id.account)))
     }
 
-    /// Deletes the share, unless other volumes have it too. The caller holds its lock.
+    /// Deletes the share, unless other volumes use it too. The caller holds its lock.
     async fn release(&self, id: &ShareId, api: &dyn ShareApi) -> Result<()> {
         let Some(mut share) = api.get(&id.share, None).await? else { return Ok(()) };
         if !id.volume.is_empty() {

@@ -1,7 +1,7 @@
-//! Takes one snapshot for each name, although Azure takes another for each request.
+//! Makes snapshots idempotent by name, although Azure takes a new one for each request.
 //!
-//! A retry finds the snapshot in a listing, by the name in its metadata. Where that listing may
-//! lag, the share's own metadata, which never do, record each attempt and then its result.
+//! A retry finds the snapshot in a list, by the name in its metadata. Where that list may be stale,
+//! each attempt and its result are also recorded in the share's metadata, which is never stale.
 
 use std::time::{Duration, SystemTime};
 
@@ -19,13 +19,13 @@ use crate::storage::share_id::{ShareId, SnapshotTime};
 /// The prefix of a record's key. Its value is [`PENDING`], and then the snapshot's time.
 const RECORD: &str = "k8ssnapshot";
 const PENDING: &str = "pending";
-/// Metadata hold 8 KiB. Older snapshots are in every listing.
+/// Metadata is limited to 8 KiB. Older snapshots need no record, since every list shows them.
 const RECORDS_KEPT: usize = 20;
 const SOURCES_TTL: Duration = Duration::from_secs(3600);
 
 /// What this process knows of its own requests.
 pub(super) struct Attempts {
-    /// From then on, listings show what an earlier process did.
+    /// From this time on, lists show the snapshots that an earlier process took.
     listings_catch_up: Instant,
     /// By name, the snapshot that was taken, or `None` after a refusal.
     outcomes: Overlay<String, Option<SnapshotTime>>,
@@ -46,7 +46,8 @@ impl Attempts {
 fn read_metadata(parameters: &Parameters) -> Result<Values> {
     let pair = |item: &str| {
         let (key, value) = item.split_once('=')?;
-        let (key, value) = (key.trim(), value.trim());
+        let key = key.trim();
+        let value = value.trim();
         let valid = key.starts_with(|first: char| !first.is_ascii_digit())
             && key.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_')
             && !key.eq_ignore_ascii_case(SNAPSHOT_NAME)
@@ -83,10 +84,10 @@ pub(super) async fn take(
     }
 
     let record = format!("{RECORD}{}", digest(name, 16));
-    let mut taker = Taker { api: api.as_ref(), attempts, name, id: &id, share, record };
-    let (time, gib) = match taker.find().await? {
+    let mut request = SnapshotRequest { api: api.as_ref(), attempts, name, id: &id, share, record };
+    let (time, gib) = match request.find().await? {
         Some(found) => found,
-        None => (taker.take(&metadata).await?, taker.share.gib),
+        None => (request.take(&metadata).await?, request.share.gib),
     };
     attempts.sources.record(name.into(), Some(id.clone()));
     let subscription = if id.subscription.is_empty() {
@@ -106,7 +107,7 @@ fn of_another_share(name: &str, share: &str) -> Error {
     Error::new(ErrorKind::AlreadyExists, format!("the snapshot {name} is of the share {share}"))
 }
 
-struct Taker<'a> {
+struct SnapshotRequest<'a> {
     api: &'a dyn ShareApi,
     attempts: &'a Attempts,
     name: &'a str,
@@ -116,7 +117,7 @@ struct Taker<'a> {
     record: String,
 }
 
-impl Taker<'_> {
+impl SnapshotRequest<'_> {
     /// The snapshot of that time with its size, if it exists and has the name.
     async fn confirm(&self, time: SnapshotTime) -> Result<Option<(SnapshotTime, u64)>> {
         let snapshot = self.api.get(&self.id.share, Some(time)).await?;
@@ -124,7 +125,7 @@ impl Taker<'_> {
         Ok(named.map(|it| (time, if it.gib == 0 { self.share.gib } else { it.gib })))
     }
 
-    /// `None` only if no earlier attempt can have taken it.
+    /// Finds the snapshot. `None` only if no earlier attempt can have taken it.
     async fn find(&self) -> Result<Option<(SnapshotTime, u64)>> {
         let began = Instant::now();
         let outcome = self.attempts.outcomes.view(&self.name.into(), None, began);

@@ -1,4 +1,4 @@
-//! What a new volume is restored or cloned from, and how a share says that its copy is whole.
+//! The source of a restored or cloned volume, and the metadata that marks its copy as complete.
 
 use cloud_api::{Content, Error, ErrorKind, Result, Values};
 
@@ -10,9 +10,9 @@ use crate::storage::parameters::refuse_vhd;
 use crate::storage::rest::{FileService, ShareCopy};
 use crate::storage::share_id::{ShareId, SnapshotTime, split_snapshot_id};
 
-/// In a share's metadata from its creation on: a digest of the id of its source.
+/// A metadata key, set when the share is created: a hash of its source's id.
 const SOURCE: &str = "k8ssource";
-/// Added once all files have arrived.
+/// A metadata key, added once all files have been copied.
 const FILLED: &str = "k8sfilled";
 
 fn id_of(content: &Content) -> Result<Option<&str>> {
@@ -23,16 +23,16 @@ fn id_of(content: &Content) -> Result<Option<&str>> {
     }
 }
 
-/// What a new share's metadata say of its source.
+/// The metadata that records a new share's source.
 pub(super) fn metadata(content: &Content) -> Result<Values> {
     Ok(id_of(content)?.map(|id| (SOURCE.to_owned(), digest(id, 32))).into_iter().collect())
 }
 
-/// Whether a share that exists has yet to be filled.
+/// Whether an existing share still needs its copy.
 ///
 /// # Errors
 ///
-/// If it holds other data. A share that a class names and that has no source is somebody's own.
+/// If it holds other data. A share that a class names and that has no source is a user's own.
 pub(super) fn is_unfilled(share: &ShareState, content: &Content, named: bool) -> Result<bool> {
     let filled = share.metadata.contains_key(FILLED);
     let fits = match (share.metadata.get(SOURCE), id_of(content)?) {
@@ -85,12 +85,14 @@ impl Source {
         let ShareState { gib, nfs, .. } =
             files.get(&id.share, snapshot).await?.ok_or_else(|| missing(text))?;
         if nfs != class.mounting.nfs {
-            return Err(Error::invalid("protocol: the source's is not the class's"));
+            return Err(Error::invalid(
+                "protocol: the source volume and the StorageClass must use the same protocol",
+            ));
         }
         Ok(Some(Self { id, gib, snapshot, nfs, files }))
     }
 
-    /// Copies all files, and then marks the share as whole.
+    /// Copies all files, and then marks the copy as complete.
     pub(super) async fn fill(
         &self,
         target: &FileService,

@@ -1,4 +1,4 @@
-//! Resources as the source of cloud-provider-azure builds them, in places that we would not choose.
+//! Adoption of resources as cloud-provider-azure's source builds them, placed where we would not.
 
 use cloud_api::Service;
 use cloud_mocks::azure::{Kind, resource_id};
@@ -73,7 +73,8 @@ async fn gos_load_balancers_are_adopted_without_a_write_and_deleted_without_a_tr
     let mut ingress = local(annotated("ingress", &[80], &[NO_FLOATING_IP]));
     ingress.ports[0].node_port = Some(30080);
     run_pods(&rig, &ingress, &[&second, &lone[0]]);
-    // Go makes no shared pool where there are only `Local` Services, and leaves that of a deleted one.
+    // Go creates no shared backend pool where there are only `Local` Services, and leaves a deleted
+    // Service's pool behind.
     let pools = vec![pool("default-ingress", &[&second, &lone[0]]), pool("old-web", &[&first])];
     put_balancer(&rig, "prod", pools, &[(&ingress, "default-ingress")]);
     let members = [&second, &lone[0], &lone[1]];

@@ -1,4 +1,4 @@
-//! What the list of load balancers must look like.
+//! Validation of the list of load balancers in the config.
 
 use cloud_api::ConfigFile;
 use serde_json::json;
@@ -20,7 +20,7 @@ async fn a_list_that_cannot_be_served_is_refused_with_its_reason() {
         (of_interfaces, "needs loadBalancerBackendPoolConfigurationType: nodeIP"),
         (keys(&[("blue", json!({}))]), "one entry must be named prod"),
         (with(json!({ "name": "PROD" })), "two entries have the name PROD"),
-        (with(json!({ "name": "prod-internal" })), "another entry's internal twin"),
+        (with(json!({ "name": "prod-internal" })), "another entry's internal load balancer"),
         (with(json!({ "name": "../x" })), r#"entry 2: name: "../x" is not"#),
         (with(json!({ "primaryVMSet": null })), "entry 2: primaryVMSet is missing"),
         (with(json!({ "primaryVMSet": "Prod-Set" })), "two entries have the primaryVMSet"),

@@ -1,4 +1,4 @@
-//! The pools that `Local` Services have to themselves.
+//! The dedicated backend pools of `Local` Services.
 
 use std::sync::Arc;
 

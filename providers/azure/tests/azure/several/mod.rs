@@ -93,7 +93,7 @@ fn pools(rig: &Rig, balancer: &str) -> Vec<String> {
     pools.map(|pool| pool["name"].as_str().unwrap().to_owned()).collect()
 }
 
-/// The error of a Service that is refused, which must cost no write.
+/// The error of a rejected Service, for which nothing may be written.
 async fn refusal(rig: &Rig, service: &Service) -> String {
     rig.cloud.tap().forget();
     let error = rig.try_apply(service).await.state.unwrap_err().to_string();
@@ -104,7 +104,7 @@ async fn refusal(rig: &Rig, service: &Service) -> String {
 mod guarantees {
     use super::*;
 
-    /// The suite's Services and Nodes all come together on the one that takes Services.
+    /// The suite's Services and Nodes all end up on the only load balancer that accepts Services.
     async fn rig() -> Rig {
         let closed = json!({ "allowServicePlacement": false });
         rig_with(keys(&[("prod", closed), ("blue", json!({}))])).await

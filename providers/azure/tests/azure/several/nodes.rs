@@ -86,7 +86,7 @@ async fn a_load_balancer_takes_its_nodes_when_it_comes_and_gives_them_back_when_
     rig.apply(&web).await;
     assert_eq!(reached(&rig, &web), names(&[&first, &second]));
 
-    // `web` is never due again.
+    // `web` is never synced again.
     let mut report = rig.apply(&api).await;
     while report.members_due.is_some() {
         tokio::time::sleep(report.members_due.unwrap()).await;

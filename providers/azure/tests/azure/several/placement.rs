@@ -201,7 +201,7 @@ async fn a_service_waits_for_no_load_balancer_but_its_own() {
     let (web, started) = (on("web", "blue", &[]), Instant::now());
     let stuck = annotated("old", &[443], &[(super::ON, "prod")]);
 
-    // The first also takes a Node from `prod`, and the last gives up a public IP.
+    // The first step also moves a Node off `prod`, and the last releases a public IP.
     let others = async {
         rig.apply(&web).await;
         rig.apply(&on("api", "blue", &[])).await;

@@ -2,7 +2,7 @@
 //!
 //! | Name | Takes Services | Takes Nodes |
 //! |---|---|---|
-//! | `prod` | Without a match elsewhere | Of its availability set, and those whose home does not exist |
+//! | `prod` | Without a match elsewhere | Of its availability set, and those whose own load balancer does not exist |
 //! | `spare` | The same | With its label |
 //! | `blue` | By label | Of its uniform scale set, or with its label |
 //! | `green` | By Namespace | Of its flexible scale set, or with its label |
@@ -42,7 +42,7 @@ fn launch(cloud: &MockAzure) -> Machine {
     }
 }
 
-/// Gives each load balancer a Node that no edit takes away.
+/// Gives each load balancer a Node that no edit removes.
 fn add_residents(world: &mut World<MockAzure>) {
     for name in NAMES {
         let machine = world.rig.cloud.launch();
@@ -55,7 +55,7 @@ fn annotation() -> String {
     format!("service.beta.kubernetes.io/{ON}")
 }
 
-/// The load balancers that may have the Service.
+/// The load balancers that are eligible for the Service.
 fn choices(service: &Service) -> Vec<&'static str> {
     let named = service.annotations.get(&annotation());
     let is_named = |name: &&str| named.is_none_or(|list| list.contains(*name));
@@ -74,14 +74,14 @@ fn may_move(old: &Service, new: &Service) -> bool {
     choices(old).iter().any(|name| !choices(new).contains(name))
 }
 
-/// The load balancer that has the Node whenever it exists.
+/// The load balancer that the Node belongs to, whenever that load balancer exists.
 fn home(node: &Node) -> &str {
     let of_set = || NAMES.into_iter().find(|name| node.name.starts_with(name));
     node.labels.get("home").or_else(of_set).unwrap_or("prod")
 }
 
-/// Of the shared pools only those of `prod` lose Nodes, when their own load balancer comes. A
-/// change of the traffic policy keeps only the Nodes that are surely in both pools.
+/// Among the shared backend pools, only those of `prod` lose Nodes: when a Node's own load balancer
+/// is created. A change of the traffic policy keeps only the Nodes that are surely in both pools.
 fn keeps(specs: &[Service], node: &Node, endpoints: &[Endpoint]) -> bool {
     let is_local = |spec: &Service| spec.traffic_policy != TrafficPolicy::Cluster;
     let has_pod = endpoints.iter().any(|endpoint| endpoint.node.as_ref() == Some(&node.name));
@@ -98,8 +98,8 @@ fn decide(service: &mut Service) {
     }
 }
 
-/// A shared pool lasts as long as its load balancer, though only `Local` Services may be left. And
-/// a private address that a Service took along is static.
+/// A shared backend pool lasts as long as its load balancer, even if only `Local` Services are
+/// left. And a private IP that a Service kept through a move is static.
 fn forget_past(facts: &mut Facts) {
     facts.retain(|fact| !fact.contains("/privateIPAllocationMethod"));
     for name in NAMES.into_iter().flat_map(|name| [name.to_owned(), format!("{name}-internal")]) {
@@ -112,10 +112,11 @@ fn forget_past(facts: &mut Facts) {
 }
 
 fn scenario() -> Scenario<MockAzure> {
-    let dress = |service: &mut Service| {
+    let add_annotations = |service: &mut Service| {
         service.namespace_labels.get_or_insert_default();
     };
-    let target = Target { rig: || Box::pin(rig()), launch, dress, impact: crate::search::moves };
+    let target =
+        Target { rig: || Box::pin(rig()), launch, add_annotations, impact: crate::search::moves };
     let layout = Layout { may_move, keeps, decide, forget_past };
     Scenario::on(target).with_layout(layout).given(add_residents)
 }

@@ -1,4 +1,4 @@
-//! Draws what happens in one history.
+//! Generates the random events of one history.
 
 use std::time::Duration;
 
@@ -9,19 +9,19 @@ use crate::search::process::Stop;
 
 pub(super) const MACHINES: usize = 3;
 pub(super) const LATENCY: Duration = Duration::from_millis(50);
-/// Faults and deadlines end after this time, so that every step can be expected to end too.
+/// Faults and deadlines stop after this time, so that every step can be expected to finish.
 pub(super) const STORM: Duration = Duration::from_secs(40 * 60);
-/// The sizes of each volume lie in a range of their own, which tells whose a disk is.
+/// Each volume has its own range of sizes, so a disk's size identifies its volume.
 pub(super) const SIZES: u64 = 100;
 /// From this offset in that range on, a disk is the volume's copy.
 pub(super) const COPY: u64 = 50;
 
-/// What the sidecars and the kubelet do next for a volume. Each is repeated until it works.
+/// What the sidecars and the kubelet do next for a volume. Each is retried until it succeeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Create,
     Attach(usize),
-    /// The Pod goes after one try, whatever came of it.
+    /// The Pod is deleted after one attach attempt, whatever its result.
     AttachOnce(usize),
     /// A delete comes this long after the attach has begun.
     AttachAndDelete(usize, Duration),
@@ -47,7 +47,7 @@ pub(super) enum Trouble {
 
 pub(super) struct History {
     pub volumes: Vec<Vec<Step>>,
-    /// When, and on which machine, in order.
+    /// What goes wrong with the machines: when, and on which one, in time order.
     pub troubles: Vec<(Duration, usize, Trouble)>,
     /// At which of its calls each process is killed.
     pub kills: Vec<(usize, Stop)>,
@@ -81,7 +81,7 @@ impl History {
     }
 }
 
-/// A time of up to `seconds`, in which each order of magnitude is as likely as the next.
+/// A random duration of up to `seconds`, with each order of magnitude equally likely.
 pub(super) fn span(rng: &mut Rng, seconds: u32) -> Duration {
     Duration::from_millis((f64::from(seconds) * 1000.0).powf(0.3 + 0.7 * rng.f64()) as u64)
 }
@@ -90,7 +90,7 @@ fn life(rng: &mut Rng, mut gib: u64) -> Vec<Step> {
     use Step::*;
     let (mut steps, mut has_copied) = (vec![Create], false);
     for _ in 0..rng.u8(2..7) {
-        // Volumes meet on the first machine, and so contend for its slots.
+        // Volumes favour the first machine, so that they contend for its attachment slots.
         let machine = if rng.bool() { 0 } else { rng.usize(..MACHINES) };
         let wait = Wait(span(rng, 600));
         gib += 1;
@@ -116,7 +116,7 @@ fn life(rng: &mut Rng, mut gib: u64) -> Vec<Step> {
         });
     }
     steps.push(Delete);
-    // A sidecar that fails to store an answer asks again.
+    // A sidecar that fails to store a response repeats the call.
     steps.into_iter().flat_map(|step| vec![step; if rng.u8(..4) == 0 { 2 } else { 1 }]).collect()
 }
 

@@ -1,4 +1,4 @@
-//! Holds each answer of a driver against the true state of the fake.
+//! Checks each response of a driver against the true state of the fake.
 
 use std::path::Path;
 
@@ -34,14 +34,15 @@ impl<C: MockStorage> World<'_, C> {
         })
     }
 
-    /// Nothing that a history asks for is wrong, so a retry can cure every error.
+    /// Every request in a history is valid, so every error must be retryable.
     pub(super) fn judge_error(&self, error: &Error, began: Instant) -> Verdict {
         let is_excused = matches!(error.kind(), ErrorKind::Denied | ErrorKind::Exhausted)
             && exemptions::repeats_an_injected_refusal(*self.refused.lock(), began);
         require(2, is_retryable(error) || is_excused, || format!("a final error: {error:?}"))
     }
 
-    /// `made` is all that the cloud holds for the name, and `earlier` the last answer, if any.
+    /// `made` is all that the cloud holds for the name, and `earlier` the previous response, if
+    /// any.
     pub(super) fn judge_creation(
         &self,
         outcome: &Result<String>,
@@ -93,7 +94,7 @@ impl<C: MockStorage> World<'_, C> {
         require(3, is_kept, || format!("deleting {id}, which is in use, ends in {outcome:?}"))
     }
 
-    /// For a step that has ended in OK.
+    /// Checks a step that returned OK.
     pub(super) fn judge_done(&self, stored: &Progress, step: Step) -> Verdict {
         let disk = self.stored(match step {
             Step::DeleteCopy => &stored.copy,

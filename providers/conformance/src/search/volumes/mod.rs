@@ -36,14 +36,14 @@ use crate::disks::connect;
 pub struct VolumeTarget<C> {
     /// Launches a machine of the kind that the number chooses.
     pub launch: fn(&C, u8) -> Machine,
-    /// Causes the trouble that the number chooses. Says whether the machine now takes no more disks.
+    /// Causes the machine fault that the number chooses. Returns whether attaches to it now fail.
     pub disturb: fn(&C, &Machine, u8) -> bool,
     /// The attribute that sets a disk's kind, and two of its values.
     pub kinds: (&'static str, [&'static str; 2]),
 }
 
-/// Checks one history for each seed, chosen as for [`histories`](super::histories). `rig` makes a
-/// rig on paused time. It panics with the seed of the first that breaks an invariant.
+/// Checks one history for each seed, chosen as for [`histories`](super::histories). `rig` creates a
+/// rig on a paused clock. It panics with the seed of the first that breaks an invariant.
 pub fn volume_histories<C: MockStorage>(
     rig: impl AsyncFn() -> Rig<C>,
     target: &VolumeTarget<C>,
@@ -74,7 +74,7 @@ struct Health {
     is_broken: bool,
 }
 
-/// All that outlives a process of the driver.
+/// The state that survives a restart of the driver.
 struct World<'a, C> {
     rig: Rig<C>,
     target: &'a VolumeTarget<C>,
@@ -154,7 +154,7 @@ impl<'a, C: MockStorage> World<'a, C> {
         });
     }
 
-    /// One life of the driver's process.
+    /// Runs one driver process, from its start to its end.
     async fn serve(&self, flaw: Option<Flaw>) -> Result<(), Violation> {
         let mut disks: Arc<dyn Disks> = connect(&self.rig).await;
         if let Some(flaw) = flaw {

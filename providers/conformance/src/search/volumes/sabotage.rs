@@ -1,4 +1,4 @@
-//! Drivers with a flaw each, which show that the judge can fail.
+//! Drivers with one deliberate bug each, to test that the judge catches it.
 
 use std::sync::Arc;
 
@@ -10,11 +10,11 @@ use parking_lot::Mutex;
 /// What a sabotaged driver does wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
-    /// It leads every node to the first slot that it gave out.
+    /// It points every node to the first device name or LUN that it assigned.
     MixesUpDevices,
-    /// It says OK to a detach, and sends nothing.
+    /// It returns OK for a detach without calling the cloud.
     SkipsDetaches,
-    /// Its creations fail with final errors.
+    /// Its create calls fail with non-retryable errors.
     GivesUp,
     /// It detaches a disk in order to delete it.
     DeletesByForce,
@@ -72,7 +72,7 @@ impl Disks for Flawed {
         if self.flaw != Flaw::MixesUpDevices {
             return Ok(context);
         }
-        // The true slot stays under another key, so that only the node's device gives the flaw away.
+        // The real slot stays under another key, so that only the node's device reveals the bug.
         let mut mixed = self.first_context.lock().get_or_insert(context.clone()).clone();
         mixed.extend(context.into_values().map(|slot| ("true slot".into(), slot)));
         Ok(mixed)

@@ -1,4 +1,4 @@
-//! Plays the sidecars and the kubelet: takes each volume through its steps, with retries.
+//! Simulates the CSI sidecars and the kubelet: takes each volume through its steps, with retries.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -16,7 +16,7 @@ use crate::disks::request;
 use crate::search::{Violation, exemptions};
 
 /// How long a step may go on failing once all faults have ended.
-const PATIENCE: Duration = Duration::from_secs(45 * 60);
+const WAIT_LIMIT: Duration = Duration::from_secs(45 * 60);
 
 /// What Kubernetes has stored about a volume.
 #[derive(Clone, Default)]
@@ -46,13 +46,13 @@ impl<C: MockStorage> World<'_, C> {
     async fn repeat(&self, disks: &dyn Disks, volume: usize, step: Step) -> Result<(), Violation> {
         let (calm, tap) = (self.began + STORM, self.rig.cloud.tap());
         let (last_chance, mut backoff) =
-            (calm.max(Instant::now()) + PATIENCE, Duration::from_secs(1));
+            (calm.max(Instant::now()) + WAIT_LIMIT, Duration::from_secs(1));
         loop {
             let deadline = {
                 let rng = &mut *self.rng.borrow_mut();
                 let expires =
                     Instant::now() < calm && rng.u8(..100) < self.history.deadline_percent;
-                if expires { history::span(rng, 60) } else { PATIENCE }
+                if expires { history::span(rng, 60) } else { WAIT_LIMIT }
             };
             tap.note(format!("volume {volume}: {step:?} begins"));
             let attempt = timeout(deadline, self.attempt(disks, volume, step)).await;
@@ -197,7 +197,7 @@ impl<C: MockStorage> World<'_, C> {
             has_failed.set(outcome.is_err());
             Ok(outcome)
         };
-        // The end of the machine would free the disk.
+        // Terminating the machine would detach the disk.
         let ends = |&(_, number, trouble): &_| {
             number == machine && matches!(trouble, history::Trouble::End)
         };

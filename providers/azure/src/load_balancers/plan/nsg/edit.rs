@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cloud_api::{Action, Change, Error, Impact, Part, Result};
 
-use super::shape::{PRIORITIES, Shape, joined};
-use super::{Addition, Removal, mark};
+use super::rule_spec::{PRIORITIES, RuleSpec, joined};
+use super::{Addition, Removal, node_port_description};
 use crate::load_balancers::plan::task::Task;
 use crate::load_balancers::plan::view::View;
 use crate::resource::Name;
@@ -14,58 +14,63 @@ use crate::resource::nsg::Nsg;
 const KIND: &str = "security rule";
 
 impl Addition<'_> {
-    /// `None` if the draft has the entries.
+    /// `None` if the draft already has the entries.
     pub(in crate::load_balancers::plan) fn apply(
         &self,
         view: &View,
         draft: &mut Nsg,
     ) -> Result<Option<Change>> {
-        let shape = &self.shape;
-        let old = draft.rules.get(&shape.name);
+        let rule_spec = &self.rule_spec;
+        let old = draft.rules.get(&rule_spec.name);
         let present = old.map(|rule| rule.destinations()).unwrap_or_default();
         let added = &self.destinations - &present;
-        let old_shape = old.map(Shape::of);
-        if added.is_empty() && old_shape.as_ref() == Some(shape) {
+        let old_rule_spec = old.map(RuleSpec::of);
+        if added.is_empty() && old_rule_spec.as_ref() == Some(rule_spec) {
             return Ok(None);
         }
         let mut rule = old.cloned().unwrap_or_default();
         if old.is_none() {
-            rule.priority = free_priority(draft, shape)?;
-            rule.description = if self.for_nodes { mark(view) } else { String::new() };
+            rule.priority = free_priority(draft, rule_spec)?;
+            rule.description =
+                if self.for_nodes { node_port_description(view) } else { String::new() };
         }
-        shape.write(&mut rule);
+        rule_spec.write(&mut rule);
         rule.set_destinations(&(&present | &added));
         draft.rules.put(rule);
 
-        let texts = |it: &Shape| {
+        let texts = |it: &RuleSpec| {
             let access = if it.allow { "allow" } else { "deny" };
             [access.into(), it.protocol.key().into(), joined(&it.sources), joined(&it.ports)]
         };
-        let action = if old_shape.is_some() { Action::Update } else { Action::Create };
-        let mut change = Change::new(action, KIND, shape.name.clone()).part(Part::Firewall);
+        let action = if old_rule_spec.is_some() { Action::Update } else { Action::Create };
+        let mut change = Change::new(action, KIND, rule_spec.name.clone()).part(Part::Firewall);
         let values =
-            old_shape.as_ref().map(texts).unwrap_or_default().into_iter().zip(texts(shape));
+            old_rule_spec.as_ref().map(texts).unwrap_or_default().into_iter().zip(texts(rule_spec));
         for (field, (old, new)) in
             ["access", "protocol", "sources", "ports"].into_iter().zip(values)
         {
             change = change.field(field, old, new);
         }
-        let impact = if shape.allow { Impact::None } else { Impact::InterruptsTraffic };
+        let impact = if rule_spec.allow { Impact::None } else { Impact::InterruptsTraffic };
         Ok(Some(change.field("destinations", "", joined(&added)).impact(impact)))
     }
 }
 
-/// Allow rules count up from the start, and deny rules down from the end.
-fn free_priority(nsg: &Nsg, shape: &Shape) -> Result<u32> {
+/// Allow rules take the lowest free priority, and deny rules the highest.
+fn free_priority(nsg: &Nsg, rule_spec: &RuleSpec) -> Result<u32> {
     let taken: BTreeSet<_> = nsg.rules.iter().map(|rule| rule.priority).collect();
     let mut free = (*PRIORITIES.start()..*PRIORITIES.end()).filter(|it| !taken.contains(it));
-    let priority = if shape.allow { free.next() } else { free.next_back() };
-    priority
-        .ok_or_else(|| Error::unready("the security group has no free priority from 500 to 4095"))
+    let priority = if rule_spec.allow { free.next() } else { free.next_back() };
+    priority.ok_or_else(|| {
+        Error::unready(
+            "the security group has no free priority from 500 to 4095; delete the rules that are \
+             not needed",
+        )
+    })
 }
 
 impl<'a> Removal<'a> {
-    /// Gives one change for each rule and the first Service on whose account entries left it.
+    /// Returns one change for each rule and Service. An entry is attributed to its first Service.
     pub(in crate::load_balancers::plan) fn apply_all(
         removals: &[&Self],
         draft: &mut Nsg,

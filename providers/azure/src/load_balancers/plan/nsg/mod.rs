@@ -1,10 +1,10 @@
-//! How the network security group (NSG) differs from what all Services need.
+//! Diffs the network security group (NSG) against what all Services need.
 //!
-//! The unit is an entry: one destination of one rule. A difference counts if any version of the
-//! NSG has it, so an entry is in place only once the write that adds it has ended.
+//! The unit is an entry: one destination of one rule. A difference counts if any version of the NSG
+//! has it, so an entry is in place only once the write that adds it has finished.
 
 mod edit;
-mod shape;
+mod rule_spec;
 mod stale;
 mod wanted;
 
@@ -12,8 +12,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use cloud_api::Uid;
 
-use self::shape::Shape;
-pub(crate) use self::shape::is_managed;
+use self::rule_spec::RuleSpec;
+pub(crate) use self::rule_spec::is_managed;
 use super::pools::Pools;
 use super::task::Task;
 use super::view::View;
@@ -22,10 +22,10 @@ use crate::resource::nsg::{Nsg, SecurityRule};
 use crate::resource::{Id, Name, Resource};
 
 /// A rule and some destinations of it.
-type Entries = (Shape, BTreeSet<String>);
+type Entries = (RuleSpec, BTreeSet<String>);
 
 struct Rule<'a> {
-    shape: Shape,
+    rule_spec: RuleSpec,
     destinations: BTreeSet<String>,
     resource: &'a Resource<SecurityRule>,
 }
@@ -35,26 +35,26 @@ type Rules<'a> = BTreeMap<Name, Rule<'a>>;
 
 /// Entries that are missing.
 pub(super) struct Addition<'a> {
-    /// `None` if they keep a Service that is not due in step with the Nodes.
+    /// `None` if they add new Nodes for a Service that is not being synced.
     pub task: Option<&'a Task<'a>>,
-    shape: Shape,
+    rule_spec: RuleSpec,
     pub destinations: BTreeSet<String>,
     /// Whether they are for node ports.
     for_nodes: bool,
-    /// The pools whose members get traffic on those ports already.
+    /// The pools whose members already get traffic on those ports.
     pub in_use_on: Vec<PoolSet>,
 }
 
-/// An entry that is not wanted.
+/// An entry that is no longer needed.
 pub(super) struct Removal<'a> {
-    /// The Services on whose account it goes.
+    /// The Services that the removal is attributed to.
     pub tasks: Vec<&'a Task<'a>>,
     rule: Name,
     pub destination: String,
-    /// A load balancing rule that is on its way out still relies on it.
+    /// Whether a load balancing rule that has yet to be removed still relies on it.
     pub in_use: bool,
     pub denies: bool,
-    /// The public IP that has to be read by ID first, since only its state makes the entry ours.
+    /// A public IP to confirm with a GET first, since only its state shows that the entry is ours.
     pub evidence: Option<&'a Id>,
 }
 
@@ -62,19 +62,19 @@ pub(super) struct Removal<'a> {
 pub(super) struct Diff<'a> {
     pub additions: Vec<Addition<'a>>,
     pub removals: Vec<Removal<'a>>,
-    /// The due Services that need any entry, missing or not.
+    /// The Services being synced that need any entry, missing or not.
     pub users: BTreeSet<&'a Uid>,
 }
 
-/// What the two halves of the comparison share.
-struct Survey<'a> {
+/// The input for finding both the missing and the stale entries.
+struct Comparison<'a> {
     view: &'a View<'a>,
     pools: &'a Pools<'a>,
     /// By prefix.
     tasks: BTreeMap<&'a Name, &'a Task<'a>>,
     /// The newest first.
     versions: Vec<Rules<'a>>,
-    /// The prefixes of the Services that have, had or ask for each address.
+    /// The prefixes of the Services that have, had or request each address.
     claims: BTreeMap<String, Vec<&'a Name>>,
 }
 
@@ -82,7 +82,7 @@ impl<'a> Diff<'a> {
     pub(super) fn new(view: &'a View<'a>, pools: &'a Pools<'a>, tasks: &'a [Task<'a>]) -> Self {
         let mut diff = Self::default();
         let Some((id, _)) = view.nsg().filter(|_| !tasks.is_empty()) else { return diff };
-        let mut survey = Survey {
+        let mut survey = Comparison {
             view,
             pools,
             tasks: tasks.iter().map(|task| (task.prefix(), task)).collect(),
@@ -105,9 +105,9 @@ impl<'a> Diff<'a> {
         for (prefix, footprint) in &view.footprints {
             let task = survey.tasks.get(prefix).copied();
             let own = task.map(|task| survey.entries_of_task(task)).unwrap_or_default();
-            let kept = survey.entries_that_follow(task, footprint);
-            for (shape, destinations) in own.into_iter().chain(kept) {
-                if destinations.is_empty() || shape.ports.is_empty() {
+            let kept = survey.entries_of_existing_paths(task, footprint);
+            for (rule_spec, destinations) in own.into_iter().chain(kept) {
+                if destinations.is_empty() || rule_spec.ports.is_empty() {
                     continue;
                 }
                 diff.users.extend(task.map(Task::uid));
@@ -115,7 +115,8 @@ impl<'a> Diff<'a> {
                     .versions
                     .iter()
                     .flat_map(|rules| {
-                        let rule = rules.get(&shape.name).filter(|rule| rule.shape == shape);
+                        let rule =
+                            rules.get(&rule_spec.name).filter(|rule| rule.rule_spec == rule_spec);
                         destinations
                             .iter()
                             .filter(move |it| rule.is_none_or(|r| !r.destinations.contains(*it)))
@@ -124,18 +125,19 @@ impl<'a> Diff<'a> {
                     .collect();
                 if !missing.is_empty() {
                     let paths = footprint.paths.iter().filter(|path| {
-                        shape.touches_node_port(&path.route)
-                            || (shape.denies_all() && path.route.node_port().is_some())
+                        rule_spec.touches_node_port(&path.route)
+                            || (rule_spec.denies_all() && path.route.node_port().is_some())
                     });
                     diff.additions.push(Addition {
                         in_use_on: paths.map(|path| path.pools()).collect(),
                         task: task.filter(|task| !task.has_failed),
-                        shape: shape.clone(),
+                        rule_spec: rule_spec.clone(),
                         for_nodes: missing.iter().any(|it| !survey.is_frontend(task, it)),
                         destinations: missing,
                     });
                 }
-                let entry = wanted.entry(shape.name.clone()).or_insert((shape, BTreeSet::new()));
+                let entry =
+                    wanted.entry(rule_spec.name.clone()).or_insert((rule_spec, BTreeSet::new()));
                 entry.1.extend(destinations);
             }
         }
@@ -152,7 +154,7 @@ impl<'a> Diff<'a> {
     }
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Comparison<'a> {
     fn is_frontend(&self, task: Option<&Task>, address: &str) -> bool {
         self.claims.contains_key(address)
             || task.is_some_and(|task| task.addresses.iter().flatten().any(|it| it == address))
@@ -165,23 +167,23 @@ impl<'a> Survey<'a> {
 
 fn index(nsg: &Nsg) -> Rules<'_> {
     let rule = |resource| Rule {
-        shape: Shape::of(resource),
+        rule_spec: RuleSpec::of(resource),
         destinations: SecurityRule::destinations(resource),
         resource,
     };
     nsg.rules.iter().map(|resource| (resource.name.clone(), rule(resource))).collect()
 }
 
-/// Whether a managed rule admits anything to one of the footprint's node ports.
+/// Whether a managed rule allows any traffic to one of the footprint's node ports.
 pub(super) fn admits_node_ports(view: &View, footprint: &super::footprint::Footprint) -> bool {
     let rules = view.nsg().into_iter().flat_map(|(_, nsg)| nsg.rules.iter());
-    let mut shapes = rules.filter(|rule| is_managed(rule)).map(Shape::of);
-    shapes
+    let mut rule_specs = rules.filter(|rule| is_managed(rule)).map(RuleSpec::of);
+    rule_specs
         .any(|it| it.allow && footprint.paths.iter().any(|path| it.touches_node_port(&path.route)))
 }
 
-/// The description of each rule that we make for node ports. Once the Nodes that such a rule names
-/// are gone, nothing else tells it from another cluster's.
-fn mark(view: &View) -> String {
+/// The description of each rule that we create for node ports. Once the Nodes in such a rule are
+/// gone, nothing else distinguishes it from another cluster's rule.
+fn node_port_description(view: &View) -> String {
     format!("Node ports behind {}", view.config.balancer_id.last())
 }

@@ -1,12 +1,12 @@
-//! The entries that a Service needs: those of its spec, and those that its present rules for node
-//! ports need while Nodes come and go.
+//! The NSG entries that a Service needs: those of its spec, and those that its existing node port
+//! rules need as Nodes are added and removed.
 
 use std::collections::BTreeSet;
 
 use cloud_api::{IpFamily, Service, Want};
 
-use super::shape::{Shape, is_managed};
-use super::{Entries, Rule, Survey};
+use super::rule_spec::{RuleSpec, is_managed};
+use super::{Comparison, Entries, Rule};
 use crate::load_balancers::placement::PoolSet;
 use crate::load_balancers::plan::footprint::{Footprint, Path};
 use crate::load_balancers::plan::task::Task;
@@ -14,7 +14,7 @@ use crate::load_balancers::spec::Spec;
 
 const FAMILIES: [IpFamily; 2] = [IpFamily::V4, IpFamily::V6];
 
-impl<'a> Survey<'a> {
+impl<'a> Comparison<'a> {
     pub(super) fn entries_of_task(&self, task: &Task) -> Vec<Entries> {
         let Some(spec) = task.spec() else { return Vec::new() };
         let paths: Vec<_> = self.view.footprint(task.prefix()).paths.iter().collect();
@@ -43,20 +43,20 @@ impl<'a> Survey<'a> {
                 }
                 Some(_) => machines = self.machines(sets, family, paths),
             }
-            let allows = Shape::allows(service, spec, family).into_iter();
-            entries.extend(allows.map(|shape| (shape, &addresses | &machines)));
+            let allows = RuleSpec::allows(service, spec, family).into_iter();
+            entries.extend(allows.map(|rule_spec| (rule_spec, &addresses | &machines)));
             if spec.access.deny_others {
-                entries.push((Shape::deny_all(family), addresses));
+                entries.push((RuleSpec::deny_all(family), addresses));
                 let ports = service.ports.iter().filter_map(|port| port.node_port);
-                entries.extend(self.guard(family, ports, &machines));
+                entries.extend(self.deny_entries(family, ports, &machines));
             }
         }
         entries
     }
 
-    /// For each path to a node port that no due spec takes over: its present rules, with the
-    /// machines that are in its pool or about to be.
-    pub(super) fn entries_that_follow(
+    /// For each node port path that no synced spec covers: its existing NSG rules, with the VMs
+    /// that are in its pool or are about to be added.
+    pub(super) fn entries_of_existing_paths(
         &self,
         task: Option<&Task>,
         footprint: &Footprint,
@@ -71,11 +71,11 @@ impl<'a> Survey<'a> {
         let mut sets: Vec<_> = paths.iter().map(|path| path.pools()).collect();
         sets.dedup();
         let is_empty = !sets.iter().any(|it| self.pools.has_members(it));
-        let as_they_are = rules.iter().map(|rule| (rule.shape.clone(), self.machines_in(rule)));
+        let as_they_are = rules.iter().map(|rule| (rule.rule_spec.clone(), self.machines_in(rule)));
         let Some(service) = footprint.service else { return as_they_are.collect() };
-        // A restriction that is being lifted is not spread to more Nodes. Only the ports that are
-        // about to go are shut there.
-        if let Some(spec) = spec.as_ref().filter(|spec| lifts(spec, &paths)) {
+        // A restriction that is being removed is not extended to new Nodes. On those, only the
+        // ports that are about to be removed are denied.
+        if let Some(spec) = spec.as_ref().filter(|spec| is_unrestricted(spec, &paths)) {
             let mut entries: Vec<_> = as_they_are.collect();
             if spec.internal && (is_empty || !rules.is_empty()) {
                 let named: BTreeSet<_> = entries.iter().flat_map(|(_, to)| to.clone()).collect();
@@ -83,14 +83,14 @@ impl<'a> Survey<'a> {
                 let ports: Vec<_> = going.filter_map(|path| path.route.node_port()).collect();
                 for family in FAMILIES.into_iter().filter(|_| !ports.is_empty()) {
                     let machines = &self.machines(&sets, family, &paths) - &named;
-                    entries.push((Shape::deny(family, ports.iter().copied()), machines));
+                    entries.push((RuleSpec::deny(family, ports.iter().copied()), machines));
                 }
             }
             return entries;
         }
-        // Rules go with the last backend, and only the spec can bring them back.
+        // NSG rules are deleted with the last backend, so only the spec can recreate them.
         if rules.is_empty()
-            && (is_empty || task.is_some_and(Task::follows))
+            && (is_empty || task.is_some_and(Task::is_members_only))
             && let Some(spec) = spec.as_ref().filter(|spec| fits(service, spec, &paths))
         {
             return self.entries_of_spec(service, spec, &[], &sets, &paths);
@@ -98,45 +98,48 @@ impl<'a> Survey<'a> {
         let mut entries = Vec::new();
         for family in FAMILIES {
             let machines = self.machines(&sets, family, &paths);
-            let shut = self.shut_off(family);
+            let shut = self.deny_all_destinations(family);
             let mut is_shut = !shut.is_disjoint(&machines);
-            for rule in rules.iter().filter(|rule| rule.shape.family() == family) {
-                let to = if rule.shape.allow { machines.clone() } else { &machines - &shut };
-                entries.push((rule.shape.clone(), to));
+            for rule in rules.iter().filter(|rule| rule.rule_spec.family() == family) {
+                let to = if rule.rule_spec.allow { machines.clone() } else { &machines - &shut };
+                entries.push((rule.rule_spec.clone(), to));
                 is_shut |= !shut.is_disjoint(&rule.destinations);
             }
-            // If no spec describes an internal Service as it is, it stays shut until its full sync.
+            // If no spec matches an internal Service's current rules, deny its ports until its full
+            // sync.
             let unknown =
                 rules.is_empty() && is_empty && sets.iter().any(|it| it.placement.internal);
             if unknown || (is_shut && self.may_deny(footprint)) {
                 let ports = paths.iter().filter_map(|path| path.route.node_port());
-                entries.extend(self.guard(family, ports, &machines));
+                entries.extend(self.deny_entries(family, ports, &machines));
             }
         }
         entries
     }
 
-    /// The destinations for traffic to node ports. A Node is one from before it joins a pool until
-    /// after it has left. While it is not known who is in the pool, those named for `paths` stay.
+    /// The destinations for traffic to node ports. A Node is included from before it joins a pool
+    /// until after it has left. While the members are unknown, the existing destinations stay.
     fn machines(&self, sets: &[PoolSet], family: IpFamily, paths: &[&Path]) -> BTreeSet<String> {
         let all = sets.iter().flat_map(|it| self.pools.addresses(it));
         let mut machines: BTreeSet<_> =
             all.filter(|ip| IpFamily::of(*ip) == family).map(|ip| ip.to_string()).collect();
-        if self.pools.backends.is_empty() || sets.iter().any(|it| self.pools.has_strangers(it)) {
-            let rules = self.rules_for(paths).filter(|rule| rule.shape.family() == family);
+        if self.pools.backends.is_empty()
+            || sets.iter().any(|it| self.pools.has_unknown_members(it))
+        {
+            let rules = self.rules_for(paths).filter(|rule| rule.rule_spec.family() == family);
             machines.extend(rules.flat_map(|rule| self.machines_in(rule)));
         }
         machines
     }
 
-    /// The managed rules that name machines for the node ports of the paths.
+    /// The managed rules that have VMs as destinations for the node ports of the paths.
     pub(super) fn rules_for<'b>(
         &'b self,
         paths: &'b [&Path],
     ) -> impl Iterator<Item = &'b Rule<'a>> {
         self.newest().filter(|rule| {
             is_managed(rule.resource)
-                && paths.iter().any(|path| rule.shape.touches_node_port(&path.route))
+                && paths.iter().any(|path| rule.rule_spec.touches_node_port(&path.route))
                 && rule.destinations.iter().any(|it| !self.is_frontend(None, it))
         })
     }
@@ -145,28 +148,28 @@ impl<'a> Survey<'a> {
         rule.destinations.iter().filter(|it| !self.is_frontend(None, it)).cloned().collect()
     }
 
-    /// Denies only the Service's own ports on the machines, since other Services have theirs there
-    /// too. A machine that the Go controller has put in the deny-all rule stays in it.
-    fn guard(
+    /// Denies only the Service's own ports on the VMs, since other Services use them too. A VM that
+    /// the Go controller has put in the deny-all rule stays in it.
+    fn deny_entries(
         &self,
         family: IpFamily,
         ports: impl Iterator<Item = u16>,
         machines: &BTreeSet<String>,
     ) -> [Entries; 2] {
-        let shut = self.shut_off(family);
+        let shut = self.deny_all_destinations(family);
         [
-            (Shape::deny_all(family), machines & &shut),
-            (Shape::deny(family, ports), machines - &shut),
+            (RuleSpec::deny_all(family), machines & &shut),
+            (RuleSpec::deny(family, ports), machines - &shut),
         ]
     }
 
     /// The destinations of the deny-all rule.
-    fn shut_off(&self, family: IpFamily) -> BTreeSet<String> {
-        let rule = self.versions.first().and_then(|all| all.get(&Shape::deny_all(family).name));
+    fn deny_all_destinations(&self, family: IpFamily) -> BTreeSet<String> {
+        let rule = self.versions.first().and_then(|all| all.get(&RuleSpec::deny_all(family).name));
         rule.map(|rule| rule.destinations.clone()).unwrap_or_default()
     }
 
-    /// Whether the Service may rely on the deny-all rule, which no port tells.
+    /// Whether the Service may rely on the deny-all rule. That rule has no ports to match it by.
     pub(super) fn may_deny(&self, footprint: &Footprint) -> bool {
         let says_no = |service: &Service| {
             let spec = Spec::parse(service, self.view.config).0;
@@ -178,7 +181,7 @@ impl<'a> Survey<'a> {
     }
 }
 
-/// Whether the spec still asks for the node ports and the kind of load balancer of the paths.
+/// Whether the spec still has the paths' node ports, and the same kind of load balancer.
 fn fits(service: &Service, spec: &Spec, paths: &[&Path]) -> bool {
     let is_asked = |path: &&Path| {
         path.placement.internal == spec.internal
@@ -187,8 +190,8 @@ fn fits(service: &Service, spec: &Spec, paths: &[&Path]) -> bool {
     !spec.floating_ip && paths.iter().all(is_asked)
 }
 
-/// Whether the spec stays on the kind of load balancer of the paths, and restricts nothing there.
-fn lifts(spec: &Spec, paths: &[&Path]) -> bool {
+/// Whether the spec has the same kind of load balancer as the paths, and no source restriction.
+fn is_unrestricted(spec: &Spec, paths: &[&Path]) -> bool {
     spec.access.is_empty() && paths.iter().all(|path| path.placement.internal == spec.internal)
 }
 

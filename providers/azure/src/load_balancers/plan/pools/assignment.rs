@@ -1,8 +1,8 @@
-//! Which of several load balancers each Node belongs to.
+//! Assigns each Node to one of several load balancers.
 //!
-//! As in Go, only those that exist count. A Node goes to the one whose primary VM set it is in,
-//! else to one whose selector it matches, else to one without a selector. Where that leaves a
-//! choice it stays in the pool that has it, or takes the load balancer with the fewest Nodes.
+//! As in Go, only load balancers that exist count. A Node goes to the one whose primary VM set it
+//! is in, else to one whose selector it matches, else to one without a selector. If several
+//! qualify, it stays in its current pool, or goes to the load balancer with the fewest Nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -20,41 +20,41 @@ use crate::resource::id::segment;
 use crate::resource::load_balancer::LoadBalancer;
 use crate::resource::{Id, Name};
 
-/// By the name of each Node, an index in the config's list of load balancers.
-type Seats<'a> = BTreeMap<&'a str, usize>;
+/// The config entry of each Node, as an index, by Node name.
+type EntryByNode<'a> = BTreeMap<&'a str, usize>;
 
 #[derive(Default)]
 pub(super) struct Assignment<'a> {
-    /// The entries that surely have a load balancer, and will keep one.
+    /// The config entries whose load balancer certainly exists, and is not being deleted.
     pub live: BTreeSet<usize>,
-    pub seats: Seats<'a>,
-    /// For each entry that is coming or going, the seats if it were live too.
-    prospects: BTreeMap<usize, Seats<'a>>,
-    /// Whether the VM set of some Node has yet to be read. Such a Node stays where it is.
+    pub by_node: EntryByNode<'a>,
+    /// For each config entry that is being created or deleted, the assignment if it were live too.
+    if_live: BTreeMap<usize, EntryByNode<'a>>,
+    /// Whether some Node's VM set has not been read yet. Such a Node stays where it is.
     pub is_pending: bool,
-    /// Why that of some Node cannot be.
+    /// Why some Node's VM set could not be read.
     pub error: Option<&'a Error>,
 }
 
-struct Applicant<'a> {
+struct NodeInfo<'a> {
     node: &'a Node,
-    /// `None` if it is not known, and empty for a lone VM.
+    /// `None` if it is not known, and empty for a standalone VM.
     vm_set: Option<Name>,
-    /// The entries whose shared pools may have it.
+    /// The config entries whose shared pools may contain it.
     present: BTreeSet<usize>,
 }
 
-/// The uniform scale set of a Node, which its providerID tells without a read.
+/// The uniform VMSS of a Node, taken from its providerID without a read.
 pub(super) fn uniform_set(node: &Node) -> Option<Name> {
     let id = node.provider_id.as_deref()?.strip_prefix("azure://")?;
     Some(segment(id, "virtualMachineScaleSets")).filter(|name| !name.is_empty()).map(Name::from)
 }
 
 impl<'a> Assignment<'a> {
-    /// `emptied` are the load balancers whose last frontends are about to go.
+    /// `emptied` are the load balancers whose last frontends are about to be removed.
     pub(super) fn new(view: &View<'a>, tasks: &[Task], emptied: &BTreeSet<Id>) -> Self {
         let mut assignment = Self::default();
-        let mut in_flux: BTreeSet<_> =
+        let mut is_provisioning: BTreeSet<_> =
             tasks.iter().filter_map(Task::spec).map(|spec| spec.placement.entry).collect();
         for placement in &view.placements {
             let versions = view.state.versions::<LoadBalancer>(&placement.id);
@@ -62,20 +62,20 @@ impl<'a> Assignment<'a> {
             if versions.iter().all(Option::is_some) && !is_going {
                 assignment.live.insert(placement.entry);
             } else if versions.iter().any(Option::is_some) {
-                in_flux.insert(placement.entry);
+                is_provisioning.insert(placement.entry);
             }
         }
-        let applicants = assignment.applicants(view);
+        let node_infos = assignment.node_infos(view);
         let entries = &view.config.balancers;
-        assignment.seats = seat(entries, &assignment.live, &applicants);
-        for entry in &in_flux - &assignment.live {
+        assignment.by_node = assign(entries, &assignment.live, &node_infos);
+        for entry in &is_provisioning - &assignment.live {
             let live = &assignment.live | &BTreeSet::from([entry]);
-            assignment.prospects.insert(entry, seat(entries, &live, &applicants));
+            assignment.if_live.insert(entry, assign(entries, &live, &node_infos));
         }
         assignment
     }
 
-    fn applicants(&mut self, view: &View<'a>) -> Vec<Applicant<'a>> {
+    fn node_infos(&mut self, view: &View<'a>) -> Vec<NodeInfo<'a>> {
         let mut members = BTreeMap::<IpAddr, BTreeSet<usize>>::new();
         let shared = [IpFamily::V4, IpFamily::V6].map(|it| names::pool(&view.config.cluster, it));
         for placement in &view.placements {
@@ -88,12 +88,12 @@ impl<'a> Assignment<'a> {
             }
         }
         let nodes = view.cluster.nodes.iter().filter(|node| is_eligible(view.config, node));
-        let applicant = |node: &'a std::sync::Arc<Node>| Applicant {
+        let node_info = |node: &'a std::sync::Arc<Node>| NodeInfo {
             node,
             vm_set: uniform_set(node).or_else(|| self.vm_set(view, node)),
             present: addresses(node).filter_map(|ip| members.get(&ip)).flatten().copied().collect(),
         };
-        nodes.map(applicant).collect()
+        nodes.map(node_info).collect()
     }
 
     fn vm_set(&mut self, view: &View<'a>, node: &Node) -> Option<Name> {
@@ -107,39 +107,44 @@ impl<'a> Assignment<'a> {
         None
     }
 
-    /// Whether the Node belongs to the entry, or would if that were live.
+    /// Whether the Node belongs to the config entry, or would if that were live.
     pub(super) fn has(&self, entry: usize, node: &Node) -> bool {
-        self.prospects.get(&entry).unwrap_or(&self.seats).get(node.name.as_str()) == Some(&entry)
+        self.if_live.get(&entry).unwrap_or(&self.by_node).get(node.name.as_str()) == Some(&entry)
     }
 }
 
-/// Whether a Service that empties the load balancer goes to its twin, or to a new frontend on it.
-/// Its old frontend then goes last, so the entry is never without a load balancer.
+/// Whether a Service that empties the load balancer gets a new frontend under the same config
+/// entry. Its old frontend is then removed last, so the entry always has a load balancer.
 fn has_successor(tasks: &[Task], placement: &Placement) -> bool {
     tasks.iter().any(|task| {
-        task.spec().is_some_and(|it| it.placement.entry == placement.entry && it.givers.is_empty())
+        task.spec()
+            .is_some_and(|it| it.placement.entry == placement.entry && it.old_holders.is_empty())
             && task.diffs.iter().any(|(it, diff)| it == placement && !diff.old_frontends.is_empty())
     })
 }
 
-fn seat<'a>(entries: &[Entry], live: &BTreeSet<usize>, applicants: &[Applicant<'a>]) -> Seats<'a> {
-    let mut seats = Seats::new();
+fn assign<'a>(
+    entries: &[Entry],
+    live: &BTreeSet<usize>,
+    node_infos: &[NodeInfo<'a>],
+) -> EntryByNode<'a> {
+    let mut by_node = EntryByNode::new();
     let mut sizes = BTreeMap::<usize, usize>::new();
-    let mut choices: Vec<_> = applicants.iter().map(|it| (it, it.choices(entries, live))).collect();
-    // Those that have no choice are counted before the others choose.
+    let mut choices: Vec<_> = node_infos.iter().map(|it| (it, it.choices(entries, live))).collect();
+    // Assign the Nodes with only one option first, so that the others balance against them.
     choices.sort_by_key(|(_, choices)| choices.len() > 1);
-    for (applicant, choices) in choices {
+    for (node_info, choices) in choices {
         let Some(entry) = choices.into_iter().min_by_key(|it| sizes.get(it).copied().unwrap_or(0))
         else {
             continue;
         };
-        *sizes.entry(entry).or_default() += usize::from(applicant.node.backend);
-        seats.insert(applicant.node.name.as_str(), entry);
+        *sizes.entry(entry).or_default() += usize::from(node_info.node.backend);
+        by_node.insert(node_info.node.name.as_str(), entry);
     }
-    seats
+    by_node
 }
 
-impl Applicant<'_> {
+impl NodeInfo<'_> {
     fn choices(&self, entries: &[Entry], live: &BTreeSet<usize>) -> Vec<usize> {
         let those = |test: &dyn Fn(&Entry) -> bool| -> Vec<usize> {
             live.iter().copied().filter(|index| entries.get(*index).is_some_and(test)).collect()

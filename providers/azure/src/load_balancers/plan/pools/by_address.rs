@@ -1,4 +1,4 @@
-//! Keeps pools that hold addresses in line with their Nodes.
+//! Syncs IP-based backend pools (`nodeIP`) with their Nodes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use cloud_api::{Action, Change, IpFamily, Part};
 
-use super::moves::Mover;
+use super::moves::MemberSync;
 use super::{EXCLUSION_LABEL, MACHINES, Pool, addresses};
 use crate::load_balancers::call::Write;
 use crate::load_balancers::placement::PoolSet;
@@ -24,25 +24,28 @@ struct Edit<'a> {
     leaving: Vec<IpAddr>,
     /// These get the `adminState` `Down`.
     disabled: Vec<IpAddr>,
-    /// These lose it.
+    /// These get the `adminState` `None`.
     enabled: Vec<IpAddr>,
 }
 
 impl<'a> Plan<'a> {
-    pub(super) fn hold_addresses(
+    pub(super) fn sync_ip_members(
         &self,
         set: &PoolSet,
         pools: &[&'a Pool<'a>],
-        followers: &[&Task],
-        mover: &mut Mover,
+        synced: &[&Task],
+        member_sync: &mut MemberSync,
     ) {
         let is_shared = set.local.is_none();
         if is_shared {
-            self.await_assignment(mover);
+            self.await_assignment(member_sync);
         }
-        // A pool holds machines or addresses, so a change of the type empties it first.
-        mover.empties = pools.iter().any(|pool| !pool.holders.is_empty());
-        let is_free = !is_shared || mover.is_guest || self.detach(pools, mover) || !mover.empties;
+        // A pool holds either NICs or addresses, so a change of its type empties it first.
+        member_sync.empties = pools.iter().any(|pool| !pool.member_resources.is_empty());
+        let is_free = !is_shared
+            || member_sync.is_neighbour
+            || self.detach(pools, member_sync)
+            || !member_sync.empties;
         let backends = self.pools.backends_of(set);
         let mut draining = self.pools.nodes_of(set);
         draining.retain(|node| node.draining && !node.labels.contains_key(EXCLUSION_LABEL));
@@ -52,13 +55,13 @@ impl<'a> Plan<'a> {
                 backends.iter().filter_map(|it| Some((of_family(it)?, *it))).collect();
             let is_in = |ip: &IpAddr| pool.ips.get(ip) == Some(&true);
             let reached = wanted.iter().any(|(ip, node)| is_in(ip) && self.may_join(pool, node));
-            mover.status.reaches_a_backend &= reached || wanted.is_empty();
-            mover.status.incomplete |= !wanted.keys().all(is_in);
+            member_sync.status.reaches_a_backend &= reached || wanted.is_empty();
+            member_sync.status.incomplete |= !wanted.keys().all(is_in);
             let mut joining = wanted.clone();
             joining.retain(|ip, _| !is_in(ip));
             joining.retain(|_, node| self.may_join(pool, node));
             if !wanted.values().all(|node| self.may_join(pool, node)) {
-                self.await_entries(mover);
+                self.await_entries(member_sync);
             }
             let mut edit = Edit {
                 joining: joining.iter().map(|(ip, node)| (*ip, node.name.as_str())).collect(),
@@ -66,13 +69,14 @@ impl<'a> Plan<'a> {
                 ..Edit::default()
             };
             let draining: BTreeSet<_> = draining.iter().filter_map(|it| of_family(it)).collect();
-            // The write that takes members out also puts the first backend in. If all backends
-            // belong elsewhere, only a draining Node that is the last of a shared pool stays.
+            // Members are removed only once a backend is in the pool, or is added by the same
+            // write. If no backend belongs here, all are removed except a draining Node of a shared
+            // pool.
             let may_go = |ip: &&IpAddr| {
                 let is_last = is_shared && draining.contains(ip);
                 let is_replaced = reached || !joining.is_empty();
                 (is_replaced || (backends.is_empty() && !is_last))
-                    && !(is_shared && self.pools.is_left_alone(ip))
+                    && !(is_shared && self.pools.is_ignored_in_dry_run(ip))
             };
             for ip in pool.ips.keys().filter(|ip| !wanted.contains_key(ip)).filter(may_go) {
                 if !pool.is_probed || !draining.contains(ip) {
@@ -82,54 +86,65 @@ impl<'a> Plan<'a> {
                 }
             }
             if is_free {
-                self.write_addresses(pool, &edit, followers, mover);
+                self.write_addresses(pool, &edit, synced, member_sync);
             }
         }
     }
 
-    /// Notes that it is not known yet which load balancer some Node belongs to.
-    pub(super) fn await_assignment(&self, mover: &mut Mover) {
+    /// Marks the pools as incomplete while some Node's load balancer is not known yet.
+    pub(super) fn await_assignment(&self, member_sync: &mut MemberSync) {
         match self.pools.is_assigned() {
             Ok(true) => return,
-            Ok(false) => drop(mover.await_call(MACHINES)),
-            Err(error) => mover.fail(error),
+            Ok(false) => drop(member_sync.await_call(MACHINES)),
+            Err(error) => member_sync.fail(error),
         }
-        mover.status.incomplete = true;
+        member_sync.status.incomplete = true;
     }
 
-    /// Takes every address out, so that the pool can hold machines.
-    pub(super) fn clear_addresses(&self, pool: &Pool, followers: &[&Task], mover: &mut Mover) {
+    /// Removes every address, so that the pool can hold NICs.
+    pub(super) fn clear_addresses(
+        &self,
+        pool: &Pool,
+        synced: &[&Task],
+        member_sync: &mut MemberSync,
+    ) {
         let edit = Edit { leaving: pool.ips.keys().copied().collect(), ..Edit::default() };
-        self.write_addresses(pool, &edit, followers, mover);
+        self.write_addresses(pool, &edit, synced, member_sync);
     }
 
     /// Like [`Steps::is_writable`](crate::load_balancers::plan::steps::Steps::is_writable), for a
     /// Service that must not wait for this load balancer.
-    fn is_writable_for_guest(&self, id: &Id, mover: &mut Mover) -> bool {
+    fn is_neighbour_writable(&self, id: &Id, member_sync: &mut MemberSync) -> bool {
         let state = self.view.state;
-        if let Err(error) = state.check_write(id, mover.task.since) {
-            mover.fail(error);
+        if let Err(error) = state.check_write(id, member_sync.task.since) {
+            member_sync.fail(error);
             return false;
         }
-        if state.is_spent(id) {
-            mover.steps.get::<LoadBalancer>(id, mover.task, true);
+        if state.has_stale_etag(id) {
+            member_sync.steps.get::<LoadBalancer>(id, member_sync.task, true);
         }
-        !state.is_spent(id) && !state.is_busy(id)
+        !state.has_stale_etag(id) && !state.is_busy(id)
     }
 
-    /// A pool is written at its own ID, which is an operation on its load balancer.
-    fn write_addresses(&self, pool: &Pool, edit: &Edit, followers: &[&Task], mover: &mut Mover) {
+    /// A pool is written at its own ID, but that still counts as an operation on its load balancer.
+    fn write_addresses(
+        &self,
+        pool: &Pool,
+        edit: &Edit,
+        synced: &[&Task],
+        member_sync: &mut MemberSync,
+    ) {
         let id = &pool.placement.id;
         let Edit { joining, leaving, disabled, enabled } = edit;
         if joining.is_empty() && [leaving, disabled, enabled].iter().all(|ips| ips.is_empty()) {
             return;
         }
-        mover.status.is_changing = true;
+        member_sync.status.is_changing = true;
         let Some(old) = self.view.balancer(pool.placement) else { return };
-        let is_writable = if mover.is_guest {
-            self.is_writable_for_guest(id, mover)
+        let is_writable = if member_sync.is_neighbour {
+            self.is_neighbour_writable(id, member_sync)
         } else {
-            mover.steps.is_writable::<LoadBalancer>(id, followers)
+            member_sync.steps.is_writable::<LoadBalancer>(id, synced)
         };
         if !is_writable {
             return;
@@ -151,7 +166,7 @@ impl<'a> Plan<'a> {
                 BackendAddress { ip_address: ip.to_string(), ..BackendAddress::default() };
             entries.push(Resource::new(name.into(), address));
         }
-        // Azure takes the network on the pool or on its entries, never on both.
+        // Azure accepts the virtual network on the pool or on its addresses, never on both.
         entries.iter_mut().for_each(|entry| entry.virtual_network = None);
         let network = pool.resource.virtual_network.clone().or(self
             .view
@@ -169,9 +184,8 @@ impl<'a> Plan<'a> {
             .field("removed", "", list(leaving.iter().map(ToString::to_string).collect()))
             .field("adminState Down", "", list(disabled.iter().map(ToString::to_string).collect()))
             .field("adminState None", "", list(enabled.iter().map(ToString::to_string).collect()));
-        let mut changes: Changes =
-            followers.iter().map(|it| (it.uid().clone(), Vec::new())).collect();
-        changes.insert(mover.task.uid().clone(), vec![change]);
+        let mut changes: Changes = synced.iter().map(|it| (it.uid().clone(), Vec::new())).collect();
+        changes.insert(member_sync.task.uid().clone(), vec![change]);
         let mut balancer = old.clone();
         balancer.pools.put(new.clone());
         let write = Write {
@@ -179,12 +193,12 @@ impl<'a> Plan<'a> {
             body: Some(Arc::new(new)),
             ..Write::put(id, Some(old), balancer)
         };
-        if mover.is_guest {
-            mover.steps.write_last(mover.task, write.background(), changes);
+        if member_sync.is_neighbour {
+            member_sync.steps.write_last(member_sync.task, write.background(), changes);
         } else if pool.set.local.is_some() {
-            mover.steps.write_last(mover.task, write, changes);
+            member_sync.steps.write_last(member_sync.task, write, changes);
         } else {
-            mover.steps.write_at(mover.steps.pass.now, write, changes);
+            member_sync.steps.write_at(member_sync.steps.pass.now, write, changes);
         }
     }
 }

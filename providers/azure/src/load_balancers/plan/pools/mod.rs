@@ -1,16 +1,16 @@
-//! Backend pools: who belongs in them, and who is in them.
+//! Backend pools: their desired and their actual members.
 //!
-//! A pool holds either addresses, which are written on the pool, or machines, which name the pool
-//! on their own NIC or scale set instance. That resource is called the holder here.
+//! A pool holds either IP addresses, which are written on the pool, or VMs, whose NIC or VMSS
+//! instance references the pool. That NIC or instance is called the member resource here.
 
 mod assignment;
 mod belonging;
 mod by_address;
-mod follow;
-mod holder;
+mod member_report;
+mod member_resource;
 mod moves;
 mod neighbours;
-mod standing;
+mod sync;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -18,8 +18,8 @@ use std::net::IpAddr;
 use cloud_api::{Error, IpFamily, Node};
 
 use self::assignment::{Assignment, uniform_set};
-pub(super) use self::follow::Status;
-use self::holder::Holder;
+use self::member_resource::MemberResource;
+pub(super) use self::sync::Status;
 use super::steps::Steps;
 use super::task::Task;
 use super::view::View;
@@ -48,7 +48,7 @@ pub(crate) const NODE_LABELS: [&str; 6] = [
     MANAGED_LABEL,
     GROUP_LABEL,
 ];
-/// The name of the read that locates the Nodes' machines.
+/// The key of the read that looks up the Nodes' VMs.
 const MACHINES: &str = "machines";
 
 /// One of the cluster's own pools.
@@ -58,43 +58,43 @@ pub(super) struct Pool<'a> {
     pub set: PoolSet,
     family: IpFamily,
     resource: &'a Resource<BackendPool>,
-    /// Whether it exists on both sides of a write.
+    /// Whether it exists both before and after any write in flight.
     is_settled: bool,
-    /// Whether an outbound rule or somebody else's rule relies on its members too.
+    /// Whether an outbound rule or someone else's rule also uses it.
     is_shared: bool,
-    /// Each holder that may be in it, and whether it surely is.
-    holders: BTreeMap<Id, bool>,
-    /// The holders that a write is taking out of it.
+    /// Each NIC or VMSS instance that may be in it, and whether it certainly is.
+    member_resources: BTreeMap<Id, bool>,
+    /// The NICs and instances that a write in flight is removing from it.
     leaving: BTreeSet<Id>,
-    /// Each address that may be in it, and whether it surely is.
+    /// Each address that may be in it, and whether it certainly is.
     ips: BTreeMap<IpAddr, bool>,
-    /// Each address whose `adminState` may be `Down`, and whether it surely is.
+    /// Each address whose `adminState` may be `Down`, and whether it certainly is.
     down: BTreeMap<IpAddr, bool>,
-    /// Whether every rule on it has a probe. `adminState` has no effect on another.
+    /// Whether every rule on it has a probe. `adminState` has no effect on a rule without one.
     is_probed: bool,
 }
 
 pub(super) struct Pools<'a> {
     view: &'a View<'a>,
-    /// Those of the whole cluster.
+    /// The backend Nodes of the whole cluster.
     pub backends: Vec<&'a Node>,
-    /// The load balancers whose last frontends are about to go.
+    /// The load balancers whose last frontends are about to be removed.
     pub emptied: BTreeSet<Id>,
     /// `None` if there is one load balancer.
     assignment: Option<Assignment<'a>>,
     /// See [`Pools::hosts`].
     hosts: BTreeMap<IpAddr, (usize, bool)>,
     all: BTreeMap<PoolSet, Vec<Pool<'a>>>,
-    /// The Nodes by their holders.
+    /// The Nodes, by the ID of their NIC or VMSS instance.
     nodes: BTreeMap<&'a Id, &'a Node>,
-    /// Whether the machine of every Node has been looked for.
+    /// Whether every Node's VM has been looked up.
     located: bool,
-    /// Why some Node's machine is not known.
+    /// Why the lookup of some Node's VM failed.
     error: Option<&'a Error>,
 }
 
-/// What becomes of a member that is no Node.
-enum Stranger<'a> {
+/// What to do with a pool member that is not a Node.
+enum NonNodeMember<'a> {
     Stays,
     Leaves,
     UnreadNic,
@@ -113,7 +113,7 @@ fn is_backend(config: &Config, node: &Node) -> bool {
     node.backend && is_eligible(config, node)
 }
 
-/// Each address that some version of a list has, and whether all have it.
+/// Each address that is in any of the lists, and whether it is in all of them.
 fn in_any(lists: &[BTreeSet<IpAddr>]) -> BTreeMap<IpAddr, bool> {
     lists.iter().flatten().map(|ip| (*ip, lists.iter().all(|it| it.contains(ip)))).collect()
 }
@@ -123,9 +123,9 @@ pub(super) fn addresses(node: &Node) -> impl Iterator<Item = IpAddr> {
     [true, false].into_iter().filter_map(|v4| node.internal_ips().find(|ip| ip.is_ipv4() == v4))
 }
 
-/// Starts to locate the Nodes' machines beside a Service's first reads. Nobody waits for it yet.
+/// Prefetches the Nodes' VMs in the background, in parallel with a Service's first reads.
 pub(super) fn read_ahead(view: &View, task: &Task, steps: &mut Steps) {
-    // With several load balancers, a Node's machine tells its VM set.
+    // With several load balancers, a Node's VM is needed for its VM set.
     let needs_sets = view.config.has_several_balancers();
     let needs_holders = !view.config.pools_hold_addresses && !task.leaves();
     if !(needs_sets || needs_holders) || !steps.is_first_to_locate() {
@@ -166,7 +166,7 @@ impl<'a> Pools<'a> {
                 None => pools.located = false,
                 Some((_, (_, Err(error)))) => pools.error = Some(error),
                 Some((_, (_, Ok(found)))) => {
-                    pools.nodes.extend(found.iter().map(|it| (&it.holder, node)))
+                    pools.nodes.extend(found.iter().map(|it| (&it.member_resource, node)))
                 }
             }
         }
@@ -178,7 +178,8 @@ impl<'a> Pools<'a> {
                 let Some(mut pool) = Pool::new(view, placement, set, family, &name) else {
                     continue;
                 };
-                // The load balancer lists the holders, but one that was read or written later knows best.
+                // The load balancer lists its members, but a newer read or write of a member
+                // overrides that.
                 if let Some(time) = view.state.read_at(&placement.id).min(newest) {
                     pool.correct::<Nic>(view, time);
                     pool.correct::<Vm>(view, time);
@@ -193,7 +194,8 @@ impl<'a> Pools<'a> {
         pools
     }
 
-    /// Adds the pools of the `Local` Services that are due, or whose members the NSG has to name.
+    /// Adds the pools of the `Local` Services that are being synced, or whose members the NSG
+    /// lists.
     fn add_local(&mut self, tasks: &[Task]) {
         let view = self.view;
         let own =
@@ -210,7 +212,7 @@ impl<'a> Pools<'a> {
                 Pool::new(view, placement, set.clone(), family, &names::local_pool(service, family))
             };
             let pools = [IpFamily::V4, IpFamily::V6].into_iter().filter_map(pool);
-            // A pool of the other family that bears this name may be another Service's.
+            // A pool of the other family with this name may belong to another Service.
             let is_used = |pool: &Pool| service.ip_families.contains(&pool.family);
             self.all.insert(set.clone(), pools.filter(is_used).collect());
         }
@@ -220,58 +222,58 @@ impl<'a> Pools<'a> {
         self.all.get(set).map(Vec::as_slice).unwrap_or_default().iter()
     }
 
-    /// Whether the family's pool exists on both sides of any write.
+    /// Whether the family's pool exists both before and after any write in flight.
     pub(super) fn is_settled(&self, set: &PoolSet, family: IpFamily) -> bool {
         self.of(set).any(|pool| pool.family == family && pool.is_settled)
     }
 
     pub(super) fn has_members(&self, set: &PoolSet) -> bool {
-        self.of(set).any(|pool| !pool.holders.is_empty() || !pool.ips.is_empty())
+        self.of(set).any(|pool| !pool.member_resources.is_empty() || !pool.ips.is_empty())
     }
 
-    /// Whether a write is taking a backend out, as when the load balancer was about to be deleted.
+    /// Whether a write is removing a backend, as when the load balancer was about to be deleted.
     pub(super) fn is_losing_a_backend(&self, set: &PoolSet) -> bool {
         let leaving = self.of(set).flat_map(|pool| &pool.leaving);
         leaving.filter_map(|id| self.nodes.get(id)).any(|node| is_backend(self.view.config, node))
     }
 
-    /// The addresses of the backends, and of all other members that are known. A draining Node
-    /// that has left needs no NSG entry: an NSG does not interrupt open connections.
+    /// The addresses of the backends, and of all other known members. A draining Node that was
+    /// removed needs no NSG entry: an NSG does not interrupt open connections.
     pub(super) fn addresses(&self, set: &PoolSet) -> BTreeSet<IpAddr> {
-        let members = self.of(set).flat_map(|pool| pool.holders.keys());
+        let members = self.of(set).flat_map(|pool| pool.member_resources.keys());
         let backends = self.backends_of(set);
         let nodes = members.filter_map(|id| self.nodes.get(id)).chain(&backends);
         let listed = self.of(set).flat_map(|pool| pool.ips.keys().copied());
         nodes.flat_map(|node| addresses(node)).chain(listed).collect()
     }
 
-    /// Whether a member whose address is not known may be a Node, or has yet to leave.
-    pub(super) fn has_strangers(&self, set: &PoolSet) -> bool {
+    /// Whether a member with an unknown address may be a Node, or has yet to be removed.
+    pub(super) fn has_unknown_members(&self, set: &PoolSet) -> bool {
         self.of(set).any(|pool| {
-            pool.holders.keys().filter(|id| !self.nodes.contains_key(id)).any(|id| {
+            pool.member_resources.keys().filter(|id| !self.nodes.contains_key(id)).any(|id| {
                 !self.located
                     || self.error.is_some()
-                    || !matches!(self.stranger(pool, id), Stranger::Stays)
+                    || !matches!(self.non_node_member(pool, id), NonNodeMember::Stays)
             })
         })
     }
 
-    /// A machine of a scale set that is no Node may be booting, and need the pool to get out.
-    fn stranger(&self, pool: &Pool, id: &Id) -> Stranger<'a> {
+    /// A VMSS instance that is not a Node stays: it may be booting, and need outbound connectivity.
+    fn non_node_member(&self, pool: &Pool, id: &Id) -> NonNodeMember<'a> {
         let state = self.view.state;
         if pool.is_shared
             || pool.placement.preconfigured
             || scale_set_of(id).is_some()
             || self.view.config.pools_hold_addresses
         {
-            return Stranger::Stays;
+            return NonNodeMember::Stays;
         }
         if state.read_at(id).is_none() {
-            return Stranger::UnreadNic;
+            return NonNodeMember::UnreadNic;
         }
         let vm =
             state.any::<Nic>(id).map(|nic| &nic.virtual_machine.id).filter(|it| !it.is_empty());
-        let Some(vm) = vm else { return Stranger::Leaves };
+        let Some(vm) = vm else { return NonNodeMember::Leaves };
         let mut locations = state
             .locations
             .values()
@@ -280,16 +282,18 @@ impl<'a> Pools<'a> {
             it.vm == *vm && self.backends.iter().any(|other| other.name == node.name)
         });
         match state.any::<Vm>(vm) {
-            _ if is_node => Stranger::Stays,
-            Some(vm) if !vm.virtual_machine_scale_set.id.is_empty() => Stranger::Stays,
-            None if state.read_at(vm).is_none() || state.is_unknown(vm) => Stranger::UnreadVm(vm),
-            _ => Stranger::Leaves,
+            _ if is_node => NonNodeMember::Stays,
+            Some(vm) if !vm.virtual_machine_scale_set.id.is_empty() => NonNodeMember::Stays,
+            None if state.read_at(vm).is_none() || state.is_unknown(vm) => {
+                NonNodeMember::UnreadVm(vm)
+            }
+            _ => NonNodeMember::Leaves,
         }
     }
 
-    /// Whether a Node that is no backend leaves the pool. As in Go, only an explicit label takes
-    /// one out of a pool that is also its way to the internet.
-    fn is_expelled(&self, pool: &Pool, node: &Node) -> bool {
+    /// Whether a Node that is not a backend is removed from the pool. As in Go, only an explicit
+    /// label removes one from a pool that also provides its outbound connectivity.
+    fn should_remove(&self, pool: &Pool, node: &Node) -> bool {
         !is_backend(self.view.config, node)
             && (!pool.is_shared || node.labels.contains_key(EXCLUSION_LABEL) || is_opted_out(node))
     }
@@ -321,7 +325,7 @@ impl<'a> Pool<'a> {
             is_settled: versions.iter().all(Option::is_some),
             is_shared: balancer.outbound_rules.iter().any(|rule| rule.pool.id == id)
                 || balancer.inbound().any(|rule| rule.pool.id == id && is_foreign(&rule.name)),
-            holders: resource.holders().map(|id| (id, true)).collect(),
+            member_resources: resource.member_resources().map(|id| (id, true)).collect(),
             leaving: BTreeSet::new(),
             ips: in_any(&lists),
             down: in_any(&down),
@@ -334,17 +338,17 @@ impl<'a> Pool<'a> {
 
     fn correct<P: Model>(&mut self, view: &View, time: tokio::time::Instant)
     where
-        Resource<P>: Holder,
+        Resource<P>: MemberResource,
     {
         for (id, _) in view.state.all::<P>().filter(|(id, _)| view.state.is_known_at(id, time)) {
             let versions = view.state.versions::<P>(id).into_iter();
             let inside: Vec<_> =
                 versions.map(|it| it.is_some_and(|it| it.is_in(&self.id))).collect();
             if inside.contains(&true) {
-                self.holders.insert(id.clone(), !inside.contains(&false));
+                self.member_resources.insert(id.clone(), !inside.contains(&false));
                 self.leaving.extend((inside.first() == Some(&false)).then(|| id.clone()));
             } else {
-                self.holders.remove(id);
+                self.member_resources.remove(id);
             }
         }
     }

@@ -1,6 +1,6 @@
-//! Turns the pools that holders are to join and leave into steps.
+//! Turns backend pool changes into writes of NICs, scale sets and VMSS instances.
 //!
-//! These run in the background: a holder that is slow or refused is no Service's failure.
+//! These run in the background: a slow or rejected write does not fail a Service.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cloud_api::{Action, Change, Error, Part, Result, Warning};
 
-use super::holder::{Holder, Obstacle};
+use super::member_resource::{JoinError, MemberResource};
 use super::{Pool, Status};
 use crate::arm::is_forbidden;
 use crate::load_balancers::call::{Call, Write, parse};
@@ -22,57 +22,57 @@ use crate::resource::vm::{ScaleSet, Vm};
 use crate::resource::{Id, Model, Provisioning, Resource};
 
 /// How long Services wait for one call about a Node before they are reported without it.
-const PATIENCE: Duration = Duration::from_secs(5);
-const AFTER_A_FAILURE: Duration = Duration::from_secs(15);
-/// No event tells that a deallocated instance has started.
-const WHILE_INACTIVE: Duration = Duration::from_secs(30);
+const WAIT_LIMIT: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_secs(15);
+/// The poll interval for a stopped instance, since no event says that it has started.
+const INACTIVE_POLL: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]
-pub(super) struct Move<'a> {
+pub(super) struct PoolChange<'a> {
     pub pool: &'a Pool<'a>,
     pub joins: bool,
 }
 
-/// By holder.
-pub(super) type Moves<'a> = BTreeMap<Id, Vec<Move<'a>>>;
+/// By the ID of the NIC, VMSS or instance.
+pub(super) type PoolChanges<'a> = BTreeMap<Id, Vec<PoolChange<'a>>>;
 
 enum Outcome {
-    /// A call is listed or under way.
+    /// A call is planned or in flight.
     Working,
     Inactive,
     /// Nothing can be done, and waiting will not change that.
     Skipped(Option<Warning>),
 }
 
-/// The work on members that one Service asks for, on behalf of all.
-pub(super) struct Mover<'a, 'b> {
+/// Plans the member updates of a set of pools under one Service, on behalf of all that use it.
+pub(super) struct MemberSync<'a, 'b> {
     pub view: &'a View<'a>,
     pub task: &'a Task<'a>,
     pub steps: &'a mut Steps<'b>,
     pub status: Status,
-    /// Inactive instances have to leave too, since the pool is about to go.
+    /// Whether the pool is about to be deleted, so that stopped instances must be removed too.
     pub empties: bool,
-    /// The pools are not the Service's own, so it does not wait for them.
-    pub is_guest: bool,
+    /// Whether the pools are not the Service's own, so that it does not wait for them.
+    pub is_neighbour: bool,
 }
 
-impl Mover<'_, '_> {
-    /// Takes note of a background call that is listed or under way. Whether it is still waited for.
+impl MemberSync<'_, '_> {
+    /// Records a background call that is planned or in flight. Returns whether to keep waiting.
     pub(super) fn await_call(&mut self, key: &str) -> bool {
         let now = self.steps.pass.now;
-        let deadline = self.steps.pass.busy_since(key).unwrap_or(now) + PATIENCE;
+        let deadline = self.steps.pass.busy_since(key).unwrap_or(now) + WAIT_LIMIT;
         if deadline > now {
             self.status.working = true;
             self.steps.wake_at(deadline);
         } else {
             self.status.overdue = true;
-            self.status.again_in(PATIENCE);
+            self.status.again_in(WAIT_LIMIT);
         }
         deadline > now
     }
 
     pub(super) fn fail(&mut self, error: Error) {
-        self.status.again_in(AFTER_A_FAILURE);
+        self.status.again_in(RETRY_DELAY);
         self.status.error.get_or_insert(error);
     }
 
@@ -87,8 +87,8 @@ impl Mover<'_, '_> {
         }
     }
 
-    /// Whether the scale sets of a resource group have been listed. A role for a cluster of lone
-    /// VMs has no right to that.
+    /// Lists the scale sets of a resource group, and returns whether that is done. A 403 counts as
+    /// done: the role of a cluster of standalone VMs does not allow this.
     pub(super) fn list_scale_sets(&mut self, group: &str) -> bool {
         let path = resource_id(&self.view.config.subscription, group, SCALE_SETS, "");
         let collection = Id::from(path.trim_end_matches('/'));
@@ -104,8 +104,8 @@ impl Mover<'_, '_> {
         false
     }
 
-    /// Scale sets go first, so that an instance that starts meanwhile inherits the change.
-    pub(super) fn make(&mut self, moves: &Moves) {
+    /// Plans the writes. Scale sets go first, so that a new instance inherits the change.
+    pub(super) fn make(&mut self, moves: &PoolChanges) {
         let is_set = |id: &Id| scale_set_of(id).is_some_and(|set| set.len() == id.len());
         let (sets, machines): (Vec<_>, Vec<_>) = moves.iter().partition(|(id, _)| is_set(id));
         let mut room = self.view.config.batch_size;
@@ -124,18 +124,19 @@ impl Mover<'_, '_> {
             match outcome {
                 Ok(Outcome::Working) if room > 0 => room -= usize::from(self.await_call(id.key())),
                 Ok(Outcome::Working) => {}
-                Ok(Outcome::Inactive) => self.status.again_in(WHILE_INACTIVE),
+                Ok(Outcome::Inactive) => self.status.again_in(INACTIVE_POLL),
                 Ok(Outcome::Skipped(warning)) => self.status.warnings.extend(warning),
                 Err(error) => self.fail(error),
             }
         }
     }
 
-    fn step<P: Model>(&mut self, id: &Id, moves: &[Move]) -> Result<Outcome>
+    fn step<P: Model>(&mut self, id: &Id, moves: &[PoolChange]) -> Result<Outcome>
     where
-        Resource<P>: Holder,
+        Resource<P>: MemberResource,
     {
-        let (state, since) = (self.view.state, self.task.since);
+        let state = self.view.state;
+        let since = self.task.since;
         state.check_write(id, since).and(state.check_read(id, since))?;
         if !state.is_confirmed(id, since) {
             self.steps.get::<P>(id, self.task, true);
@@ -150,18 +151,21 @@ impl Mover<'_, '_> {
         let mut change = Change::new(Action::Update, Resource::<P>::KIND, old.name.clone());
         let mut outcome = Outcome::Skipped(None);
         let mut moved = false;
-        for &Move { pool, joins } in moves {
+        for &PoolChange { pool, joins } in moves {
             if old.is_in(&pool.id) == joins {
-                // The load balancer says otherwise, and was read later.
+                // The load balancer was read later and disagrees, so read this resource again.
                 self.steps.get::<P>(id, self.task, true);
                 return Ok(Outcome::Working);
             }
             if !joins {
                 new.leave(&pool.id);
             } else if let Err(obstacle) = new.join(self.view.config, pool) {
-                if let Obstacle::OtherBalancer(other) = obstacle {
-                    let message =
-                        format!("{} stays out: it is behind the load balancer {other}", old.name);
+                if let JoinError::OtherBalancer(other) = obstacle {
+                    let message = format!(
+                        "{} cannot be added to the backend pool: it is behind the load \
+                             balancer {other}",
+                        old.name
+                    );
                     outcome = Outcome::Skipped(Some(Warning::new("NodeNotInPool", message)));
                 }
                 continue;
@@ -169,14 +173,14 @@ impl Mover<'_, '_> {
             moved = true;
             let name = format!("{}/{}", pool.placement.id.last(), pool.id.last());
             change = change.field(if joins { "joins" } else { "leaves" }, "", name);
-            // Traffic depends on no scale set's model, and on no machine that leaves.
+            // Traffic does not depend on a VMSS model, or on a VM that is being removed.
             let is_model = scale_set_of(id).is_some_and(|set| set.len() == id.len());
             change.part = change.part.or((joins && !is_model).then_some(Part::Members));
         }
         if !moved {
             return Ok(outcome);
         }
-        if old.needs_mending() && moves.iter().all(|it| it.joins) {
+        if old.needs_repair() && moves.iter().all(|it| it.joins) {
             new = old.clone();
             change = old.describe(
                 Change::new(Action::Update, Resource::<P>::KIND, old.name.clone()),

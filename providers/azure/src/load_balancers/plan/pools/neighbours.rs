@@ -1,7 +1,8 @@
-//! The pools of other load balancers, which gain and lose Nodes as a Service's own comes and goes.
+//! The pools of other load balancers, which gain or lose Nodes when a Service's load balancer is
+//! deleted or created.
 //!
-//! Their Services are not due for that, so the Service that causes the change sees to it. A dry run
-//! for other Services passes over such a change, which would otherwise count as their drift.
+//! Their own Services are not synced for that, so the Service that causes the change updates them.
+//! A dry run for other Services ignores such a change, which would otherwise count as drift.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -9,18 +10,18 @@ use std::time::Duration;
 
 use cloud_api::{IpFamily, Node, Result, Want};
 
-use super::moves::Mover;
+use super::moves::MemberSync;
 use super::{Pool, Pools, Status, addresses};
 use crate::load_balancers::placement::{Placement, PoolSet};
 use crate::load_balancers::plan::Plan;
 use crate::load_balancers::plan::steps::Steps;
 use crate::load_balancers::plan::task::Task;
 
-/// When to look again at a neighbour whose members are still changing.
-const SOON: Duration = Duration::from_secs(5);
+/// When to sync again while a neighbour's members are still changing.
+const RECHECK_DELAY: Duration = Duration::from_secs(5);
 
 impl Pools<'_> {
-    /// The shared pools that can be kept in line, whoever is due.
+    /// The shared pools that any Service's sync may update.
     fn neighbours(&self) -> impl Iterator<Item = PoolSet> {
         let is_kept = |placement: &&Placement| {
             self.assignment.as_ref().is_some_and(|it| it.live.contains(&placement.entry))
@@ -31,7 +32,8 @@ impl Pools<'_> {
         self.view.placements.iter().filter(is_kept).map(Placement::shared_pools)
     }
 
-    /// The pools that have yet to take in a Node of an entry whose last load balancer is going.
+    /// The pools that have yet to add a Node of a config entry whose last load balancer is being
+    /// deleted.
     fn awaited_by(&self, entry: usize) -> Vec<PoolSet> {
         let Some(assignment) = self.assignment.as_ref().filter(|it| !it.live.contains(&entry))
         else {
@@ -42,29 +44,29 @@ impl Pools<'_> {
             pool.is_settled && own.any(|ip| pool.ips.get(&ip) != Some(&true))
         };
         let is_awaited = |set: &PoolSet| {
-            let mut heirs =
+            let mut inherited =
                 self.backends_of(set).into_iter().filter(|it| assignment.has(entry, it));
-            heirs.any(|node| self.of(set).any(|pool| lacks(pool, node)))
+            inherited.any(|node| self.of(set).any(|pool| lacks(pool, node)))
         };
         self.neighbours().filter(is_awaited).collect()
     }
 
-    /// By address, the entry that each Node belongs to and whether a due Service is on it.
+    /// By Node address: the Node's config entry, and whether a Service being synced is on it.
     pub(super) fn hosts(&self, tasks: &[Task]) -> BTreeMap<IpAddr, (usize, bool)> {
         let Some(assignment) = &self.assignment else { return BTreeMap::new() };
         let due: BTreeSet<_> = tasks.iter().filter_map(|task| self.entry_of(task)).collect();
         let mut all = BTreeMap::new();
         for node in self.view.cluster.nodes.iter().filter(|node| node.backend) {
-            if let Some(entry) = assignment.seats.get(node.name.as_str()) {
+            if let Some(entry) = assignment.by_node.get(node.name.as_str()) {
                 all.extend(addresses(node).map(|ip| (ip, (*entry, due.contains(entry)))));
             }
         }
         all
     }
 
-    /// Whether this is a dry run, and the address is that of a Node which belongs to a load
-    /// balancer without a due Service. One that is not due may be bringing it in or passing it on.
-    pub(in crate::load_balancers::plan) fn is_left_alone(&self, ip: &IpAddr) -> bool {
+    /// Whether a dry run should ignore this address: its Node belongs to a load balancer with no
+    /// Service in the dry run, and another Service's sync may be moving it.
+    pub(in crate::load_balancers::plan) fn is_ignored_in_dry_run(&self, ip: &IpAddr) -> bool {
         self.view.dry_run && self.hosts.get(ip).is_some_and(|(_, is_due)| !is_due)
     }
 
@@ -73,20 +75,21 @@ impl Pools<'_> {
         self.hosts.get(ip).is_some_and(|(entry, _)| self.entry_of(task) == Some(*entry))
     }
 
-    /// The other entries that members of the pools belong to.
+    /// The other config entries that members of the pools belong to.
     fn claimants(&self, set: &PoolSet) -> BTreeSet<usize> {
         let Some(assignment) = &self.assignment else { return BTreeSet::new() };
-        let seat = |node: &Node| assignment.seats.get(node.name.as_str()).copied();
+        let assign = |node: &Node| assignment.by_node.get(node.name.as_str()).copied();
         let strays = self.view.cluster.nodes.iter().filter(|node| {
-            seat(node).is_some_and(|entry| entry != set.placement.entry) && self.may_hold(set, node)
+            assign(node).is_some_and(|entry| entry != set.placement.entry)
+                && self.may_hold(set, node)
         });
-        strays.filter_map(|node| seat(node)).collect()
+        strays.filter_map(|node| assign(node)).collect()
     }
 }
 
 impl<'a> Plan<'a> {
     /// Each Service that is about to delete a load balancer, with the pools that it waits for.
-    pub(super) fn bequests(&self) -> Vec<(PoolSet, &'a Task<'a>)> {
+    pub(super) fn node_handovers(&self) -> Vec<(PoolSet, &'a Task<'a>)> {
         let mut all = Vec::new();
         let going = self.view.placements.iter().filter(|it| self.pools.emptied.contains(&it.id));
         for placement in going {
@@ -100,9 +103,9 @@ impl<'a> Plan<'a> {
         all
     }
 
-    /// Whether the Nodes that the load balancer leaves behind have joined their next one. Once it
-    /// is deleted, no Service is left to try again.
-    pub(in crate::load_balancers::plan) fn has_passed_on_nodes(
+    /// Whether the Nodes of this load balancer have joined their next one. That must happen before
+    /// it is deleted, since no Service is then left to retry.
+    pub(in crate::load_balancers::plan) fn has_handed_over_nodes(
         &self,
         placement: &Placement,
     ) -> Result<bool> {
@@ -113,29 +116,37 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Takes the Nodes of a Service's load balancer out of the others, and keeps the shared pools
-    /// beside a `Local` Service in line. The Service waits for neither, and comes back until both
-    /// are done.
-    pub(super) fn tend_neighbours(&mut self, steps: &mut Steps) {
+    /// Removes the Nodes of a Service's load balancer from the other load balancers, and syncs the
+    /// shared pools on the load balancer of a `Local` Service. The Service waits for neither, but
+    /// is synced again until both are done.
+    pub(super) fn sync_neighbours(&mut self, steps: &mut Steps) {
         if self.pools.assignment.is_none() {
             return;
         }
         let pools = self.pools;
         let staying = self.tasks.iter().filter(|task| task.service.want == Want::Present);
         let tasks: Vec<_> = staying.filter_map(|it| Some((it, pools.entry_of(it)?))).collect();
-        // Which Nodes stray is known only once their machines are.
+        // Which Nodes are in the wrong pool is known only once their VMs have been looked up.
         if let Some((task, _)) = tasks.first() {
             let status = Status::default();
-            let mut mover =
-                Mover { view: self.view, task, steps, status, empties: false, is_guest: true };
-            self.await_assignment(&mut mover);
-            self.awaits_machines = mover.status.working;
-            if let Some(delay) = mover.status.due {
+            let mut member_sync = MemberSync {
+                view: self.view,
+                task,
+                steps,
+                status,
+                empties: false,
+                is_neighbour: true,
+            };
+            self.await_assignment(&mut member_sync);
+            self.awaits_machines = member_sync.status.working;
+            if let Some(delay) = member_sync.status.due {
                 self.revisits.extend(tasks.iter().map(|(task, _)| (task.uid(), delay)));
             }
         }
-        let tends_beside = !self.view.is_partial_check;
-        for set in pools.neighbours().filter(|set| pools.of(set).all(|it| it.holders.is_empty())) {
+        let syncs_beside = !self.view.is_partial_check;
+        for set in
+            pools.neighbours().filter(|set| pools.of(set).all(|it| it.member_resources.is_empty()))
+        {
             let claimants = pools.claimants(&set);
             let is_beside = |task: &Task| {
                 self.view
@@ -144,18 +155,18 @@ impl<'a> Plan<'a> {
                     .iter()
                     .any(|path| path.local.is_some() && path.placement == set.placement)
             };
-            let guests = tasks
+            let causing = tasks
                 .iter()
-                .filter(|(it, entry)| claimants.contains(entry) || (tends_beside && is_beside(it)));
-            let guests: Vec<_> = guests.map(|(task, _)| *task).collect();
-            if !guests.is_empty() && !self.members.contains_key(&set) {
-                self.follow(&set, &guests, true, steps);
+                .filter(|(it, entry)| claimants.contains(entry) || (syncs_beside && is_beside(it)));
+            let causing: Vec<_> = causing.map(|(task, _)| *task).collect();
+            if !causing.is_empty() && !self.members.contains_key(&set) {
+                self.sync(&set, &causing, true, steps);
             }
             if let Some(status) =
                 self.members.get(&set).filter(|it| it.is_changing || it.incomplete)
             {
-                let delay = status.due.unwrap_or(SOON);
-                self.revisits.extend(guests.iter().map(|task| (task.uid(), delay)));
+                let delay = status.due.unwrap_or(RECHECK_DELAY);
+                self.revisits.extend(causing.iter().map(|task| (task.uid(), delay)));
             }
         }
     }

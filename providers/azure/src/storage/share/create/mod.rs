@@ -18,7 +18,7 @@ use crate::storage::{AccountRequest, AccountSku, parameters};
 
 const DEFAULT_GIB: u64 = 100;
 
-/// For a failure once the share may exist. After a final error the provisioner would forget it.
+/// For a failure once the share may exist. After a final error the provisioner would leak it.
 fn retryable(error: Error) -> Error {
     match error.kind() {
         ErrorKind::Busy | ErrorKind::Transient => error,
@@ -33,15 +33,16 @@ pub(super) struct Claim<'a> {
     folder: Option<String>,
     /// Its account is empty if the driver has to choose.
     id: ShareId,
-    /// `None` if a Secret opens the account.
+    /// `None` if a Secret gives the account.
     wanted: Option<Wanted>,
 }
 
 impl<'a> Claim<'a> {
-    /// Checks all that takes no call.
+    /// Validates the request, without calling Azure.
     pub(super) fn new(shares: &'a Shares, request: &'a DiskRequest) -> Result<Self> {
         let class = Class::read(&request.parameters, &request.attributes)?;
-        let (given, connection) = (&class.parameters, &shares.controller.connection);
+        let given = &class.parameters;
+        let connection = &shares.controller.connection;
         let of_secret = shares.secret.as_ref().map(|secret| secret.account.clone());
         if let (Some(named), Some(other)) = (&class.account, &of_secret)
             && named != other
@@ -70,7 +71,8 @@ impl<'a> Claim<'a> {
     }
 
     fn wanted_account(&self) -> Result<Wanted> {
-        let (class, config) = (&self.class, &self.shares.pool()?.cloud().config);
+        let class = &self.class;
+        let config = &self.shares.pool()?.cloud().config;
         let place = Placement::read(&class.parameters, config)?;
         let sku = class.sku.unwrap_or_default();
         let request = AccountRequest {
@@ -126,7 +128,8 @@ impl<'a> Claim<'a> {
             return self.look_in(&self.id.account).await;
         }
         for Candidate { account, available } in candidates {
-            // In an account that is not to be used, a name such as `data` may be a stranger's.
+            // In an account that is not available to us, a share named `data`, say, may be someone
+            // else's.
             let ours = |(id, share): &(ShareId, _)| id.volume.is_empty() || has_holders(share);
             let found = self.look_in(&account.name).await?.filter(|it| *available || ours(it));
             if found.is_some() {
@@ -136,14 +139,15 @@ impl<'a> Claim<'a> {
         Ok(None)
     }
 
-    /// Finishes what an earlier attempt began, or joins the other volumes of a named share.
+    /// Finishes an earlier attempt, or adds this volume to a named share that other volumes use.
     async fn adopt(&self, id: ShareId, mut share: ShareState) -> Result<(ShareId, u64)> {
         if !self.request.size.admits(share.gib) || share.nfs != self.class.mounting.nfs {
             let protocol = if share.nfs { "NFS" } else { "SMB" };
             let message = format!("the share {} has {} GiB, for {protocol}", id.share, share.gib);
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        let (content, named) = (&self.request.content, !id.volume.is_empty());
+        let content = &self.request.content;
+        let named = !id.volume.is_empty();
         let unfilled = source::is_unfilled(&share, content, named)?;
         let api = self.shares.api(&id, self.suffix())?;
         if named
@@ -155,7 +159,8 @@ impl<'a> Claim<'a> {
         if unfilled {
             let source = Source::open(self.shares, content, &self.class).await;
             if source.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound) {
-                // The copy can never be finished, and nobody was told of its share.
+                // The source is gone, so the copy can never finish, and no PV refers to its share
+                // yet.
                 self.shares.release(&id, api.as_ref()).await.map_err(retryable)?;
                 return source.map(|_| (id, share.gib));
             }
@@ -245,7 +250,7 @@ impl<'a> Claim<'a> {
             self.shares.api(id, self.suffix())?
         };
         let Err(error) = api.create(&id.share, share, &metadata).await else { return Ok(()) };
-        // The refusal may be that of a repeat, after a request that worked and whose reply was lost.
+        // The error may come from a retry, after a request that succeeded and whose reply was lost.
         match self.look_in(&id.account).await {
             Ok(None) => Err(error),
             Ok(Some(_)) | Err(_) => Err(Error::transient(error.to_string())),

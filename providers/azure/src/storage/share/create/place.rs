@@ -1,11 +1,11 @@
-//! Puts a new share into an account that has room, and makes one if none has.
+//! Creates a share in an account that has room, and creates an account if none has.
 
 use cloud_api::{Error, ErrorKind, Result};
 
 use super::Claim;
 use crate::arm::is_missing;
 use crate::storage::StorageAccount;
-use crate::storage::account::{Candidate, MOST_ACCOUNTS, Wanted};
+use crate::storage::account::{Candidate, MAX_ACCOUNTS, Wanted};
 use crate::storage::api::{ShareProperties, is_full};
 use crate::storage::class::digest;
 use crate::storage::share_id::ShareId;
@@ -30,19 +30,22 @@ impl Claim<'_> {
                 return Ok(id);
             }
         }
-        for round in 0..MOST_ACCOUNTS {
+        for round in 0..MAX_ACCOUNTS {
             if let Some(account) = self.shares.pool()?.generate(wanted, round).await?
                 && !accounts.contains(&account)
             {
                 if self.look_in(&account.name).await?.is_some() {
-                    return Err(Error::transient(format!("{} has shown up", self.id.share)));
+                    return Err(Error::transient(format!(
+                        "the share {} has appeared since it was looked up; a retry will use it",
+                        self.id.share
+                    )));
                 }
                 if let Some(id) = self.try_in(wanted, &account, share).await? {
                     return Ok(id);
                 }
             }
         }
-        let message = format!("all {MOST_ACCOUNTS} storage accounts of the class are full");
+        let message = format!("all {MAX_ACCOUNTS} storage accounts of the class are full");
         Err(Error::new(ErrorKind::Exhausted, message))
     }
 

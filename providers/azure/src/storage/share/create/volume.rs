@@ -1,4 +1,4 @@
-//! What Kubernetes stores of a new volume: its id, its context and its Secret.
+//! What Kubernetes stores for a new volume: its id, its context and its Secret.
 
 use cloud_api::{Disk, Result, Setting, Values};
 
