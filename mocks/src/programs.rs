@@ -43,7 +43,7 @@ pub fn go_controller() -> PathBuf {
 
 /// Helm.
 pub fn helm() -> PathBuf {
-    cached("helm", |folder| conda_create(folder, &["kubernetes-helm"])).join("helm")
+    cached("helm-4.2", |folder| conda_create(folder, &["kubernetes-helm=4.2.0"])).join("helm")
 }
 
 /// `moto_server`, an independent fake of AWS.

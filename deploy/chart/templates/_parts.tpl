@@ -115,7 +115,10 @@ subjects:
 {{- toJson $drivers }}
 {{- end }}
 
-{{/* A sidecar's container, without its own arguments. Takes root and name. */}}
+{{/*
+A sidecar's container, without its own arguments. Takes root and name.
+The registry's default is repeated here for values that were saved with an empty one.
+*/}}
 {{- define "cc.sidecar" -}}
 {{- $images := .root.Values.csi.sidecars -}}
 - name: {{ .name }}

@@ -13,6 +13,7 @@ use crate::node::DEVICE_ROOT;
 use crate::rig::Rig;
 use crate::vpc::{GATEWAY, POD_RANGE};
 
+pub const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 pub const RELEASE: &str = "cloud-controller";
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 

@@ -5,6 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use cloud_mocks::cloud::CLUSTER;
 use cloud_mocks::programs;
 
+use crate::chart::CONTROL_PLANE;
 use crate::rig::Rig;
 use crate::shell::{say, write};
 use crate::vpc::{GATEWAY, POD_RANGE};
@@ -14,7 +15,7 @@ use crate::{endpoints, image};
 pub async fn running(rig: &Rig) {
     let folder = &rig.folder;
     let first = rig.nodes[0].name();
-    rig.kubectl(&format!("label node {first} node-role.kubernetes.io/control-plane="));
+    rig.kubectl(&format!("label node {first} {CONTROL_PLANE}="));
     write(folder.join("cloud-config"), &rig.cloud_config);
     write(folder.join("ca.crt"), rig.cluster.authority());
 
@@ -55,5 +56,5 @@ Ctrl-C removes the cluster.",
 }
 
 fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
+    shlex::try_quote(text).unwrap().into_owned()
 }

@@ -3,11 +3,10 @@
 use cloud_mocks::process::run;
 use serde_json::Value;
 
-use crate::chart::{self, RELEASE, Variant};
+use crate::chart::{self, CONTROL_PLANE, RELEASE, Variant};
 use crate::rig::{Rig, condition, items};
 use crate::shell::{require, say, wait};
 
-const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const BAD_FLAG: &str = "--no-such-flag";
 const LEASE: &str =
     "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/cloud-controller-manager";
