@@ -17,13 +17,6 @@ use crate::kubernetes::{AttachmentView, Cache, DriversView, NodeView, NodeWriter
 
 const POLL: Duration = Duration::from_secs(1);
 const CACHE_DEADLINE: Duration = Duration::from_secs(20);
-/// The taints with which kubectl, the cluster autoscaler and Karpenter drain a Node.
-const DRAINING: [&str; 4] = [
-    "node.kubernetes.io/unschedulable",
-    "ToBeDeletedByClusterAutoscaler",
-    "karpenter.sh/disrupted",
-    "karpenter.sh/disruption",
-];
 
 pub(super) struct ClusterLink {
     client: Client,
@@ -168,10 +161,7 @@ impl ClusterLink {
     /// Waits while this Node is being drained and still has volumes of the driver. Without the
     /// driver they could not be unmounted, and their Pods would wait minutes for a forced detach.
     pub async fn await_detachment(&self) -> anyhow::Result<()> {
-        // The taint of a cordon comes a moment after the cordon itself.
-        let is_draining =
-            |view: NodeView| view.is_cordoned || DRAINING.iter().any(|taint| view.has_taint(taint));
-        if !self.own_view().await?.is_none_or(is_draining) {
+        if !self.own_view().await?.is_none_or(|view| view.may_be_draining()) {
             return Ok(());
         }
         let attachments = Cache::<AttachmentView>::start(self.client.clone(), None).await;

@@ -18,10 +18,13 @@ use super::{Subject, condition, explain};
 use crate::cli::boolean;
 
 pub(crate) const UNINITIALIZED: &str = "node.cloudprovider.kubernetes.io/uninitialized";
+const CORDON_TAINT: &str = "node.kubernetes.io/unschedulable";
 const AUTOSCALER_TAINT: &str = "ToBeDeletedByClusterAutoscaler";
 /// The other taints that mark a Node for removal.
-const LEAVING_TAINTS: [&str; 4] = [
+const LEAVING_TAINTS: [&str; 5] = [
     "karpenter.sh/disrupted",
+    // Karpenter before 1.0.
+    "karpenter.sh/disruption",
     "aws-node-termination-handler/spot-itn",
     "aws-node-termination-handler/scheduled-maintenance",
     "aws-node-termination-handler/asg-lifecycle-termination",
@@ -39,7 +42,7 @@ pub(crate) struct NodeView {
     pub created: Timestamp,
     pub taints: Vec<Taint>,
     pub ready: bool,
-    pub is_cordoned: bool,
+    is_cordoned: bool,
     drained: Option<Arc<Condition>>,
     /// The `NetworkUnavailable` condition, if it is `True` or `False`.
     pub network_unavailable: Option<bool>,
@@ -104,16 +107,25 @@ impl NodeView {
         self.taints.iter().any(|taint| taint.key == key)
     }
 
-    /// The Node as the service controller sees it.
-    pub fn state(&self, drains_cordoned: bool) -> NodeState {
+    /// Whether it is cordoned, or marked for removal.
+    pub fn may_be_draining(&self) -> bool {
+        self.has_taint(CORDON_TAINT) || self.mark(true).is_some()
+    }
+
+    fn mark(&self, drains_cordoned: bool) -> Option<Mark> {
         let is_leaving = (self.is_cordoned && drains_cordoned)
             || LEAVING_TAINTS.iter().any(|key| self.has_taint(key));
-        let mark = self.has_taint(AUTOSCALER_TAINT).then_some(Mark::Autoscaler);
+        let autoscaler = self.has_taint(AUTOSCALER_TAINT).then_some(Mark::Autoscaler);
+        autoscaler.or(is_leaving.then_some(Mark::Other))
+    }
+
+    /// The Node as the service controller sees it.
+    pub fn state(&self, drains_cordoned: bool) -> NodeState {
         NodeState {
             node: self.node.clone(),
             is_initialised: !self.has_taint(UNINITIALIZED) || self.node.provider_id.is_some(),
             is_ready: self.ready,
-            mark: mark.or(is_leaving.then_some(Mark::Other)),
+            mark: self.mark(drains_cordoned),
             drained: self.drained.clone(),
         }
     }

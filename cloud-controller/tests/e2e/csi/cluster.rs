@@ -70,12 +70,16 @@ async fn a_node_is_untainted_once_registered_avoids_recorded_luns_and_outlasts_i
         Process::spawn(command.arg(&kubeconfig))
     };
     assert!(hook().exited().await.success());
-    let taint = json!({"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"});
+    let taint =
+        |key| json!({"unschedulable": null, "taints": [{"key": key, "effect": "NoSchedule"}]});
     let mut hooks = Vec::new();
-    for cordon in
-        [json!({"unschedulable": true}), json!({"unschedulable": null, "taints": [taint]})]
-    {
-        world.cluster.patch(&node_path(&machine), &json!({"spec": cordon})).await;
+    for spec in [
+        json!({"unschedulable": true}),
+        taint("node.kubernetes.io/unschedulable"),
+        taint("ToBeDeletedByClusterAutoscaler"),
+        taint("aws-node-termination-handler/spot-itn"),
+    ] {
+        world.cluster.patch(&node_path(&machine), &json!({"spec": spec})).await;
         let mut waiting = hook();
         waiting.logged("waiting for the volumes").await;
         world.quiet().await;

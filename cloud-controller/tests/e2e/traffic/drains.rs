@@ -59,8 +59,8 @@ async fn each_mark_takes_a_node_out_and_its_removal_brings_it_back(world: World<
     scene.serves().await;
     let handler = |event| format!("aws-node-termination-handler/{event}");
     let taints = ["spot-itn", "scheduled-maintenance", "asg-lifecycle-termination"].map(handler);
-    let taints =
-        taints.iter().map(String::as_str).chain([KARPENTER, "ToBeDeletedByClusterAutoscaler"]);
+    let autoscalers = [KARPENTER, "karpenter.sh/disruption", "ToBeDeletedByClusterAutoscaler"];
+    let taints = taints.iter().map(String::as_str).chain(autoscalers);
 
     for taint in taints.map(Some).chain([None]) {
         match taint {
