@@ -32,10 +32,7 @@ impl Arm {
         let url = self.url(&path, &Method::POST)?;
         self.throttle.acquire(KEY, LIMIT).await?;
         let began = Instant::now();
-        // ARM refuses a POST without `Content-Length`.
-        let empty = serde_json::json!({});
-        let query = Call { method: Method::POST, body: Some(&empty), ..Call::get(url) };
-        let mut reply = self.send(&query).await?;
+        let mut reply = self.send(&Call::post(url)).await?;
         let mut link = None;
         while reply.status == 202 && began.elapsed() < DEADLINE {
             link = reply.header("location").map(str::to_owned).or(link);
@@ -48,6 +45,6 @@ impl Arm {
             return Err(Error::transient("timed out waiting for the result")
                 .context(describe(&Method::POST, &path)));
         }
-        Ok(reply.body)
+        Ok(reply.body.to_value())
     }
 }

@@ -1,5 +1,6 @@
 //! Calls to Azure Resource Manager (ARM): tokens, timeouts, retries, throttling and metrics.
 
+mod body;
 mod failure;
 mod health;
 mod json;
@@ -16,11 +17,12 @@ use cloud_api::{Error, ErrorKind, Fence, Metric, MetricKind, Metrics, Result, Se
 use cloud_kit::{Failure, Limit, Retry, Throttle};
 use http::{HeaderMap, Method};
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde::de::IgnoredAny;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use url::Url;
 
+pub(crate) use self::body::Body;
 pub(crate) use self::failure::{blocker, is_content_error, is_forbidden, is_missing, is_stale};
 pub(crate) use self::json::Json;
 pub(crate) use self::read::Fetched;
@@ -88,12 +90,17 @@ struct Call<'a> {
     method: Method,
     url: Url,
     condition: &'a Condition,
-    body: Option<&'a Value>,
+    body: Option<Body>,
 }
 
 impl Call<'_> {
     fn get(url: Url) -> Self {
         Self { method: Method::GET, url, condition: &Condition::None, body: None }
+    }
+
+    /// ARM refuses a POST without `Content-Length`, so it gets an empty object.
+    fn post(url: Url) -> Self {
+        Self { method: Method::POST, body: Some(Body(b"{}".into())), ..Self::get(url) }
     }
 
     /// A query for the health status is a POST that changes nothing.
@@ -125,7 +132,7 @@ impl Call<'_> {
 struct Reply {
     status: u16,
     headers: HeaderMap,
-    body: Value,
+    body: Body,
 }
 
 impl Reply {
@@ -214,21 +221,21 @@ impl Arm {
             self.fence.check()?;
         }
         let started = Instant::now();
-        let body = call.body.map(|body| body.to_string().into_bytes()).unwrap_or_default();
+        let body = call.body.as_ref().map(|body| body.0.clone()).unwrap_or_default();
         let response = transport::exchange(self.transport.as_ref(), head, body).await;
         self.record(&DURATION, call, started.elapsed().as_secs_f64());
         let (head, body) = response.inspect_err(|_| self.record(&ERRORS, call, 1.0))?.into_parts();
         let status = head.status.as_u16();
         tracing::debug!(method = %call.method, path = call.url.path(), status, "called Azure");
 
-        let body = match serde_json::from_slice(&body) {
-            Ok(body) => body,
-            Err(error) if status == 200 && call.method == Method::GET && !body.is_empty() => {
-                return Err(Error::transient(format!("the response is not JSON: {error}")));
-            }
-            Err(_) => Value::Null,
-        };
-        let reply = Reply { status, headers: head.headers, body };
+        if status == 200
+            && call.method == Method::GET
+            && !body.is_empty()
+            && let Err(error) = serde_json::from_slice::<IgnoredAny>(&body)
+        {
+            return Err(Error::transient(format!("the response is not JSON: {error}")));
+        }
+        let reply = Reply { status, headers: head.headers, body: Body(body) };
         let remaining = format!("x-ms-ratelimit-remaining-subscription-{}", call.class());
         let remaining: Option<u64> = reply.header(&remaining).and_then(|n| n.parse().ok());
         if remaining.is_some_and(|n| n < RESERVE) {
@@ -240,7 +247,7 @@ impl Arm {
         if head.status.is_success() {
             return Ok(reply);
         }
-        let mut error = failure::from_body(status, &reply.body);
+        let mut error = failure::from_body(status, &reply.body.to_value());
         // ARM has returned this for a group that exists. Trusting it would delete every Node.
         if error.code() == Some("ResourceGroupNotFound")
             && segment(call.url.path(), "resourceGroups").eq_ignore_ascii_case(&self.caller.group)

@@ -8,7 +8,7 @@ use futures::future::join_all;
 use http::Method;
 use serde_json::Value;
 
-use super::{Arm, Call, Condition, Json, describe, failure};
+use super::{Arm, Body, Call, Condition, Json, describe, failure};
 use crate::resource::{Id, Model, Resource, id};
 
 /// A collection is listed if at least this many of its resources are needed.
@@ -42,10 +42,13 @@ impl Arm {
 
     /// Like [`Arm::get`], under a condition.
     pub(crate) async fn get_if(&self, id: &str, condition: &Condition) -> Result<Option<Value>> {
+        self.get_body(id, condition).await?.as_ref().map(Body::parse).transpose()
+    }
+
+    /// Like [`Arm::get_if`], not yet parsed.
+    pub(crate) async fn get_body(&self, id: &str, condition: &Condition) -> Result<Option<Body>> {
         match self.send(&Call { condition, ..Call::get(self.url(id, &Method::GET)?) }).await {
-            Ok(reply) if reply.body.as_object().is_some_and(|it| !it.is_empty()) => {
-                Ok(Some(reply.body))
-            }
+            Ok(reply) if reply.body.has_fields() => Ok(Some(reply.body)),
             Ok(_) => {
                 Err(Error::transient("the response is empty").context(describe(&Method::GET, id)))
             }
@@ -56,7 +59,7 @@ impl Arm {
 
     /// Like [`Arm::get`], typed.
     pub(crate) async fn read<P: Model>(&self, id: &str) -> Result<Option<Resource<P>>> {
-        self.get(id).await?.map(Resource::parse).transpose()
+        self.get_body(id, &Condition::None).await?.as_ref().map(Body::parse).transpose()
     }
 
     /// Reads the resource once no operation is running on it, such as one from before a restart.
@@ -97,7 +100,7 @@ impl Arm {
         for _ in 0..MAX_PAGES {
             let mut page = match self.send(&Call::get(url)).await {
                 Err(error) if items.is_empty() && failure::is_missing(&error) => return Ok(items),
-                answer => answer?.body,
+                answer => answer?.body.to_value(),
             };
             let Value::Array(more) = page.slot("value").take() else { break };
             items.extend(more.into_iter().map(&keep));

@@ -11,9 +11,11 @@ impl Arm {
     pub(crate) async fn snapshot_share(&self, id: &str, body: &Value) -> Result<Value> {
         let mut url = self.url(id, &Method::PUT)?;
         url.query_pairs_mut().append_pair("$expand", "snapshots");
-        let call = Call { method: Method::PUT, body: Some(body), ..Call::get(url) };
+        let call = Call { method: Method::PUT, body: Some(body.into()), ..Call::get(url) };
         let reply = self.attempt(&call).await;
-        reply.map(|reply| reply.body).map_err(|error| error.context(describe(&call.method, id)))
+        reply
+            .map(|reply| reply.body.to_value())
+            .map_err(|error| error.context(describe(&call.method, id)))
     }
 
     /// The shares whose names start with `prefix`, and their snapshots.

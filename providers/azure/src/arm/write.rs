@@ -8,8 +8,8 @@ use http::Method;
 use serde_json::Value;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Arm, Call, Json, Reply, describe, failure};
-use crate::resource::id;
+use super::{Arm, Body, Call, Json, Reply, describe, failure};
+use crate::resource::{Provisioning, id};
 
 /// How often a write is replanned after an ETag conflict.
 pub(crate) const MAX_REPLANS: usize = 6;
@@ -42,8 +42,13 @@ impl Condition {
 }
 
 impl Arm {
-    pub(crate) async fn put(&self, id: &str, condition: &Condition, body: &Value) -> Result<()> {
-        self.operate(Method::PUT, id, condition, Some(body)).await
+    pub(crate) async fn put(
+        &self,
+        id: &str,
+        condition: &Condition,
+        body: impl Into<Body>,
+    ) -> Result<()> {
+        self.operate(Method::PUT, id, condition, Some(body.into())).await
     }
 
     /// Like [`Arm::put`], and reads the resource back.
@@ -58,7 +63,7 @@ impl Arm {
     }
 
     pub(crate) async fn patch(&self, id: &str, condition: &Condition, body: &Value) -> Result<()> {
-        self.operate(Method::PATCH, id, condition, Some(body)).await
+        self.operate(Method::PATCH, id, condition, Some(body.into())).await
     }
 
     pub(crate) async fn delete(&self, id: &str, condition: &Condition) -> Result<()> {
@@ -71,9 +76,7 @@ impl Arm {
     /// A synchronous action, such as `listKeys`.
     pub(crate) async fn post(&self, path: &str) -> Result<Value> {
         let url = self.url(path, &Method::POST)?;
-        let empty = serde_json::json!({});
-        let call = Call { method: Method::POST, body: Some(&empty), ..Call::get(url) };
-        Ok(self.send(&call).await?.body)
+        Ok(self.send(&Call::post(url)).await?.body.to_value())
     }
 
     async fn operate(
@@ -81,7 +84,7 @@ impl Arm {
         method: Method,
         id: &str,
         condition: &Condition,
-        body: Option<&Value>,
+        body: Option<Body>,
     ) -> Result<()> {
         let call = Call { url: self.url(id, &method)?, method, condition, body };
         // Requests for one VMSS conflict, so as in Go each waits until the previous one is
@@ -107,8 +110,9 @@ impl Arm {
     async fn await_end(&self, id: &str, accepted: Reply) -> Result<()> {
         let operation = accepted.header("azure-asyncoperation");
         let location = accepted.header("location").filter(|_| accepted.status == 202);
+        let state = accepted.body.provisioning_state();
         let Some(link) = operation.or(location) else {
-            if accepted.body.is_provisioning()
+            if Provisioning::parse(&state).is_running()
                 && self.get_settled(id).await?.is_some_and(|r| r.in_state("Failed"))
             {
                 return Err(Error::transient("the operation failed"));
@@ -118,7 +122,7 @@ impl Arm {
         let poll = Call::get(self.follow(link)?);
         // A response can say `Succeeded` and still link an operation. Then poll once, without a
         // wait.
-        if !accepted.body.in_state("Succeeded") {
+        if !state.eq_ignore_ascii_case("Succeeded") {
             sleep(accepted.retry_after().unwrap_or_default()).await;
         }
         let began = Instant::now();
@@ -130,12 +134,13 @@ impl Arm {
                 }
                 reply => reply,
             }?;
-            let ended = |status| reply.body.is("status", status);
+            let body = reply.body.to_value();
+            let ended = |status| body.is("status", status);
             match operation {
                 None if reply.status != 202 => return Ok(()),
                 Some(_) if ended("Succeeded") => return Ok(()),
                 Some(_) if ended("Failed") || ended("Canceled") => {
-                    return Err(failure::from_body(reply.status, &reply.body));
+                    return Err(failure::from_body(reply.status, &body));
                 }
                 _ => {}
             }

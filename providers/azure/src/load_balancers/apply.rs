@@ -15,7 +15,7 @@ impl Balancers {
         let pending = is_listed(&write.id).then(remember);
         match &write.body {
             None => arm.delete(&write.path, &write.condition).await?,
-            Some(body) => match arm.put(&write.path, &write.condition, &body.to_json()).await {
+            Some(body) => match arm.put(&write.path, &write.condition, body.to_body()).await {
                 // An instance that is being deleted from its VMSS needs no backend pool.
                 Err(error) if is_missing(&error) && scale_set_of(&write.id).is_some() => {}
                 outcome => outcome?,

@@ -8,13 +8,13 @@ use cloud_api::{Node, Result};
 use cloud_kit::Observed;
 use serde_json::Value;
 
-use crate::arm::Condition;
+use crate::arm::{Body, Condition};
 use crate::resource::{Id, Model, Name, Provisioning, Resource};
 
 /// A [`Resource`] of any type.
 pub(crate) trait Document: Any + Send + Sync {
     fn provisioning(&self) -> Provisioning;
-    fn to_json(&self) -> Value;
+    fn to_body(&self) -> Body;
 }
 
 impl<P: Model> Document for Resource<P> {
@@ -22,16 +22,21 @@ impl<P: Model> Document for Resource<P> {
         self.provisioning()
     }
 
-    fn to_json(&self) -> Value {
-        self.to_json()
+    fn to_body(&self) -> Body {
+        self.into()
     }
 }
 
 pub(crate) type Doc = Arc<dyn Document>;
-pub(crate) type Parse = fn(Value) -> Result<Doc>;
+pub(crate) type ParseBody = fn(&Body) -> Result<Doc>;
+pub(crate) type ParseItem = fn(Value) -> Result<Doc>;
 
-pub(super) fn parse<P: Model>(json: Value) -> Result<Doc> {
-    Ok(Arc::new(Resource::<P>::parse(json)?))
+pub(super) fn parse_body<P: Model>(body: &Body) -> Result<Doc> {
+    Ok(Arc::new(body.parse::<Resource<P>>()?))
+}
+
+pub(super) fn parse_item<P: Model>(item: Value) -> Result<Doc> {
+    Ok(Arc::new(Resource::<P>::parse(item)?))
 }
 
 pub(super) fn downcast<P: Model>(doc: &Doc) -> Option<&Resource<P>> {
@@ -39,8 +44,8 @@ pub(super) fn downcast<P: Model>(doc: &Doc) -> Option<&Resource<P>> {
 }
 
 pub(crate) enum Call {
-    Get(Id, Parse),
-    List(Id, Parse),
+    Get(Id, ParseBody),
+    List(Id, ParseItem),
     /// The region's availability zones.
     Zones,
     /// Finds the resource on which each Node's backend pool membership is written.

@@ -11,8 +11,8 @@ use serde_json::Value;
 use tokio::time::Instant;
 
 use super::Balancers;
-use super::call::{Doc, Location, Parse};
-use crate::arm::Json;
+use super::call::{Doc, Location, ParseBody, ParseItem};
+use crate::arm::{Condition, Json};
 use crate::config::region;
 use crate::machines::{self, Machine, MachineId};
 use crate::resource::Id;
@@ -53,8 +53,9 @@ fn of_instance(vm: Id) -> Location {
 }
 
 impl Balancers {
-    pub(super) async fn get(&self, id: &Id, parse: Parse) -> Result<Option<Doc>> {
-        let resource = self.cloud.arm.get(id).await?.map(parse).transpose()?;
+    pub(super) async fn get(&self, id: &Id, parse: ParseBody) -> Result<Option<Doc>> {
+        let body = self.cloud.arm.get_body(id, &Condition::None).await?;
+        let resource = body.as_ref().map(parse).transpose()?;
         // The GET resolves a write of unknown outcome, and adds what Azure assigned, such as an
         // address.
         if !matches!(self.overlay.view(id, None, Instant::now()), Observed::Absent) {
@@ -68,7 +69,7 @@ impl Balancers {
     pub(super) async fn list(
         &self,
         collection: &Id,
-        parse: Parse,
+        parse: ParseItem,
     ) -> Result<BTreeMap<Id, Observed<Doc>>> {
         let began = Instant::now();
         let keyed = |item: Value| Ok((Id::from(item.id()), parse(item)?));

@@ -149,11 +149,6 @@ impl<P: Model> Resource<P> {
         serde_json::from_value(json).map_err(unreadable)
     }
 
-    pub(crate) fn to_json(&self) -> Value {
-        // Models hold only text, numbers, lists and maps with text keys, which always serialise.
-        serde_json::to_value(self).unwrap_or_default()
-    }
-
     pub(crate) fn provisioning(&self) -> Provisioning {
         Provisioning::parse(self.properties.provisioning_state.as_deref().unwrap_or_default())
     }
@@ -216,6 +211,7 @@ mod tests {
 
     use super::load_balancer::LoadBalancer;
     use super::*;
+    use crate::arm::Body;
 
     #[test]
     fn unknown_fields_and_values_survive_at_every_depth() {
@@ -228,7 +224,9 @@ mod tests {
             "provisioningState": "Succeeded", "scope": "Public", "loadBalancingRules": rules,
         }});
 
-        assert_eq!(Resource::<LoadBalancer>::parse(json.clone()).unwrap().to_json(), json);
+        let parsed: Resource<LoadBalancer> = Body::from(&json).parse().unwrap();
+
+        assert_eq!(Body::from(&parsed).parse(), Ok(json));
     }
 
     #[test]

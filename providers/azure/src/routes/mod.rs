@@ -116,7 +116,7 @@ impl TableWrite<'_> {
             self.progress.lock().outdated = true;
             let condition =
                 old.map_or(Condition::Absent, |old| Condition::etag(old.etag.as_deref()));
-            self.cloud.arm.put(self.id, &condition, &new.to_json()).await?;
+            self.cloud.arm.put(self.id, &condition, &new).await?;
         }
         self.progress.lock().changes.extend(changes);
         Ok(())

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use super::task::Task;
 use crate::load_balancers::Wanted;
-use crate::load_balancers::call::{Call, Write, parse};
+use crate::load_balancers::call::{Call, Write, parse_body, parse_item};
 use crate::load_balancers::state::State;
 use crate::resource::{Id, Model};
 
@@ -82,7 +82,7 @@ impl<'a> Steps<'a> {
     }
 
     pub(super) fn get<P: Model>(&mut self, id: &Id, task: &Task, background: bool) {
-        self.ask(id, Call::Get(id.clone(), parse::<P>), task.uid(), self.pass.now, background);
+        self.ask(id, Call::Get(id.clone(), parse_body::<P>), task.uid(), self.pass.now, background);
     }
 
     /// Whether the resource has been read during this Service's sync. If not, requests the read.
@@ -90,7 +90,7 @@ impl<'a> Steps<'a> {
         let is_read = self.state.is_read(id, task.since);
         if !is_read {
             let time = self.spaced(task, self.state.read_at(id));
-            self.ask(id, Call::Get(id.clone(), parse::<P>), task.uid(), time, false);
+            self.ask(id, Call::Get(id.clone(), parse_body::<P>), task.uid(), time, false);
         }
         self.state.check_read(id, task.since).map(|()| is_read)
     }
@@ -110,7 +110,7 @@ impl<'a> Steps<'a> {
             Some((at, outcome)) if *at >= task.since => outcome.clone().map(|()| true),
             older => {
                 let time = self.spaced(task, older.map(|(at, _)| *at));
-                let call = Call::List(collection.clone(), parse::<P>);
+                let call = Call::List(collection.clone(), parse_item::<P>);
                 self.ask(collection, call, task.uid(), time, false);
                 Ok(false)
             }
@@ -129,7 +129,7 @@ impl<'a> Steps<'a> {
             let pause = self.state.busy_for(id).unwrap_or_default() / 8;
             let last = self.state.read_at(id).unwrap_or(self.pass.now);
             let time = last + pause.clamp(SHORTEST_POLL, LONGEST_POLL);
-            self.ask(id, Call::Get(id.clone(), parse::<P>), task.uid(), time, false);
+            self.ask(id, Call::Get(id.clone(), parse_body::<P>), task.uid(), time, false);
         }
     }
 

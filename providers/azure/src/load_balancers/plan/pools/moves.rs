@@ -11,7 +11,7 @@ use cloud_api::{Action, Change, Error, Part, Result, Warning};
 use super::member_resource::{JoinError, MemberResource};
 use super::{Pool, Status};
 use crate::arm::is_forbidden;
-use crate::load_balancers::call::{Call, Write, parse};
+use crate::load_balancers::call::{Call, Write, parse_item};
 use crate::load_balancers::plan::steps::Steps;
 use crate::load_balancers::plan::task::Task;
 use crate::load_balancers::plan::view::View;
@@ -96,7 +96,7 @@ impl MemberSync<'_, '_> {
             Some((_, Err(error))) if !is_forbidden(error) => self.fail(error.clone()),
             Some(_) => return true,
             None => {
-                let call = Call::List(collection.clone(), parse::<ScaleSet>);
+                let call = Call::List(collection.clone(), parse_item::<ScaleSet>);
                 self.steps.ask(&collection, call, self.task.uid(), self.steps.pass.now, true);
                 self.await_call(collection.key());
             }
