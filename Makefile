@@ -26,15 +26,18 @@ build:
 demo: build
 	$(BIN)/demo $(PROVIDER) $(if $(filter-out 0,$(KEEP)),--keep)
 
-# The tests on loop devices need root, and run the real filesystem tools. Without root they are
-# reported as ignored.
+# The tests on loop devices run the real filesystem tools. They need a root that may mount, which a
+# container's root usually may not. Without that they are reported as ignored.
+LOOP_DEVICES ?= $(shell [ "$$(id -u)" = 0 ] && (losetup --find && unshare --mount true) >/dev/null 2>&1 && echo 1)
 test:
 	cargo test --workspace --locked
-ifeq ($(shell id -u),0)
+ifeq ($(LOOP_DEVICES),1)
 	@command -v mkfs.ext4 >/dev/null && command -v mkfs.xfs >/dev/null \
 		|| (apt-get update -qq && apt-get install -y -qq e2fsprogs xfsprogs) \
 		|| (echo "Install e2fsprogs and xfsprogs: the tests on loop devices need them." >&2; exit 1)
 	cargo test --workspace --locked --test e2e -- --ignored
+else
+	@echo "The tests on loop devices were not run: they need root, with the right to mount."
 endif
 
 # Our image and chart on real kubelets, with real packets. Needs root. SHORT=1 is CI's form, ONLY
