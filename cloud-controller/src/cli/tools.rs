@@ -14,7 +14,7 @@ pub(crate) struct ToolFlags {
     /// The kubeconfig context to use
     #[arg(long, value_name = "NAME")]
     pub context: Option<String>,
-    /// Only the Services in this namespace
+    /// Only the Services in this namespace (`orphans` ignores it)
     #[arg(short, long, value_name = "NAME", value_parser = namespace)]
     pub namespace: Option<String>,
     /// The AWS profile to use, in place of AWS_PROFILE

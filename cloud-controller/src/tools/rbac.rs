@@ -45,7 +45,7 @@ fn needs(reader: &Reader) -> Vec<(&'static str, &'static [&'static str])> {
 pub(super) async fn check(reader: &Reader<'_>, account: Option<&str>) -> Vec<Finding> {
     let Some((namespace, name)) = account.and_then(|account| account.split_once('/')) else {
         let remedy =
-            "pass --service-account=NAMESPACE/NAME, such as kube-system/cloud-controller-manager";
+            "pass --service-account=NAMESPACE/NAME, with the serviceAccountName of its Pod";
         return vec![Finding::new(
             Severity::Unchecked,
             "RBAC",
