@@ -94,8 +94,9 @@ impl Store {
         let floating = rule["enableFloatingIP"] == true;
         let backend_port = port(&rule["backendPort"]);
         let pool = key(&rule["backendAddressPool"]);
+        let admin_states = self.admin_states(&pool);
         let backend = |ip: String| {
-            let is_down = self.admin_state(&pool, &ip) == "Down";
+            let is_down = admin_states.get(ip.as_str()) == Some(&"Down");
             let ip = ip.parse().ok()?;
             Some(Backend {
                 ip,

@@ -27,6 +27,7 @@ impl Manager {
             return Some(Refused(400, "BadRequest", message.into()).response());
         };
         let (pool, stopped) = (key(&rule["backendAddressPool"]), self.store.stopped());
+        let admin_states = self.store.admin_states(&pool);
         let mut backends = Vec::new();
         for (name, ip) in self.store.members(&pool) {
             // A stopped VM has no health values.
@@ -34,7 +35,8 @@ impl Manager {
                 backends.push(json!({ "ipAddress": ip }));
                 continue;
             }
-            let reason = self.reason(&pool, &ip, &probe["properties"]);
+            let admin_state = admin_states.get(ip.as_str()).unwrap_or(&"None");
+            let reason = self.reason(admin_state, &ip, &probe["properties"]);
             let state = reason.split('_').next();
             backends.push(json!({ "ipAddress": ip, "state": state, "reason": reason }));
         }
@@ -46,10 +48,10 @@ impl Manager {
         Some(self.health_is_pending(self.health.results.len() - 1))
     }
 
-    fn reason(&self, pool: &str, ip: &str, probe: &Value) -> &'static str {
+    fn reason(&self, admin_state: &str, ip: &str, probe: &Value) -> &'static str {
         let is_tcp = text(&probe["protocol"]) == "Tcp";
         let found = self.health.probes.get(ip, probe["port"].as_u64().unwrap_or(0) as u16);
-        match (self.store.admin_state(pool, ip), found) {
+        match (admin_state, found) {
             ("Down", _) => "Down_Admin",
             ("Up", _) => "Up_Admin",
             (_, Probe::Passes) => "Up_Probe_Success",

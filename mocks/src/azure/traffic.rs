@@ -27,24 +27,24 @@ impl Store {
 
     /// The addresses of a pool's members, by Node name.
     pub(super) fn members(&self, pool_id: &str) -> BTreeMap<String, String> {
-        let listed = self
-            .find(pool_id)
-            .map_or(&[][..], |pool| children(pool, "loadBalancerBackendAddresses"));
+        let listed = self.admin_states(pool_id);
         let inside = self.configurations().filter(|(_, c)| {
             list(&c["loadBalancerBackendAddressPools"]).iter().any(|pool| key(pool) == pool_id)
-                || listed
-                    .iter()
-                    .any(|entry| entry["properties"]["ipAddress"] == c["privateIPAddress"])
+                || listed.contains_key(text(&c["privateIPAddress"]))
         });
         inside.map(|(name, c)| (name.to_owned(), text(&c["privateIPAddress"]).to_owned())).collect()
     }
 
-    /// The `adminState` of the pool's entry for this address.
-    pub(super) fn admin_state(&self, pool_id: &str, ip: &str) -> &str {
+    /// The `adminState` of each address that the pool lists.
+    pub(super) fn admin_states(&self, pool_id: &str) -> BTreeMap<&str, &str> {
         let pool = self.find(pool_id).into_iter();
-        let mut entries = pool.flat_map(|pool| children(pool, "loadBalancerBackendAddresses"));
-        let entry = entries.find(|entry| entry["properties"]["ipAddress"] == ip);
-        entry.and_then(|entry| entry["properties"]["adminState"].as_str()).unwrap_or("None")
+        let entries = pool.flat_map(|pool| children(pool, "loadBalancerBackendAddresses"));
+        let entries = entries.map(|entry| &entry["properties"]);
+        entries
+            .filter_map(|it| {
+                Some((it["ipAddress"].as_str()?, it["adminState"].as_str().unwrap_or("None")))
+            })
+            .collect()
     }
 
     /// The names of the Nodes whose machines do not run.
@@ -133,8 +133,9 @@ impl Store {
             let mut listener = Listener::default();
             listener.sources.extend(floating.then(|| sources(&address)).into_iter().flatten());
             let pool = key(&rule["backendAddressPool"]);
+            let admin_states = self.admin_states(&pool);
             for (name, ip) in self.members(&pool) {
-                if self.admin_state(&pool, &ip) == "Down" {
+                if admin_states.get(ip.as_str()) == Some(&"Down") {
                     continue;
                 }
                 let admitted = sources(if floating { &address } else { &ip });
