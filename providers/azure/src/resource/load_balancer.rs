@@ -1,6 +1,7 @@
 //! A load balancer with its frontends, backend pools, rules and probes.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::network::IpConfiguration;
 use super::{Children, Id, Name, Reference, Resource, id};
@@ -28,8 +29,9 @@ model! {
     }
 
     BackendPool {
+        /// Shared between copies of the pool, since there may be thousands.
         #[serde(rename = "loadBalancerBackendAddresses")]
-        addresses: Option<Vec<Resource<BackendAddress>>>,
+        addresses: Option<Vec<Arc<Resource<BackendAddress>>>>,
         /// Read-only: membership is written on each NIC.
         #[serde(rename = "backendIPConfigurations")]
         ip_configurations: Vec<Reference>,

@@ -156,18 +156,20 @@ impl<'a> Plan<'a> {
             let is_among =
                 |ips: &[IpAddr]| entry.ip_address.parse().is_ok_and(|ip| ips.contains(&ip));
             if is_among(disabled) {
-                entry.admin_state = "Down".into();
+                Arc::make_mut(entry).admin_state = "Down".into();
             } else if is_among(enabled) {
-                entry.admin_state = "None".into();
+                Arc::make_mut(entry).admin_state = "None".into();
             }
         }
         for (ip, &name) in joining {
             let address =
                 BackendAddress { ip_address: ip.to_string(), ..BackendAddress::default() };
-            entries.push(Resource::new(name.into(), address));
+            entries.push(Arc::new(Resource::new(name.into(), address)));
         }
         // Azure accepts the virtual network on the pool or on its addresses, never on both.
-        entries.iter_mut().for_each(|entry| entry.virtual_network = None);
+        for entry in entries.iter_mut().filter(|entry| entry.virtual_network.is_some()) {
+            Arc::make_mut(entry).virtual_network = None;
+        }
         let network = pool.resource.virtual_network.clone().or(self
             .view
             .config
