@@ -70,7 +70,7 @@ checksums:
 	cd dist && sha256sum cloud-controller-* > SHA256SUMS
 
 # Each published crate builds from its package. The binary is then installed from the packages and
-# from git, and runs the demo outside the checkout. Each step builds the SDKs again.
+# from git, and runs the demo outside the checkout. Most steps build the SDKs again.
 .PHONY: check-features check-packages check-install-package check-install-git
 packaging: check-features check-packages check-install-package check-install-git
 
@@ -95,10 +95,12 @@ check-install-package: build
 	&& cargo update --workspace --manifest-path cloud-controller-$(VERSION)/Cargo.toml \
 	&& $(INSTALL) --path cloud-controller-$(VERSION) && $(RUN_DEMOS)
 
+# Cargo takes a git checkout never to change, and would reuse our crates from an earlier build.
 check-install-git: build
+	cargo clean --release --workspace --target-dir $(WORK)/install
 	$(SCRATCH) && $(INSTALL) --git file://$(CURDIR) --rev $(shell git rev-parse HEAD) cloud-controller && $(RUN_DEMOS)
 
 SCRATCH = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder"
-INSTALL = cargo install --locked --root . --target-dir $(abspath $(TARGET))
+INSTALL = cargo install --locked --root . --target-dir $(WORK)/install
 # The demo runs the cloud-controller that is beside it.
 RUN_DEMOS = wc -c bin/cloud-controller && cp $(abspath $(BIN))/demo bin/ && bin/demo aws && bin/demo azure
