@@ -22,7 +22,10 @@ pub async fn running(rig: &Rig) {
     let programs = [programs::whole_cluster(), programs::helm().with_file_name("")];
     let path = programs.into_iter().chain([image::product().with_file_name("")]);
     let mut env = endpoints::env().to_vec();
-    env.push(("SSL_CERT_FILE", folder.join("ca.crt").display().to_string()));
+    let authority = folder.join("ca.crt").display().to_string();
+    env.extend(["SSL_CERT_FILE", "AWS_CA_BUNDLE"].map(|name| (name, authority.clone())));
+    // The fake's metadata service answers only Nodes.
+    env.extend(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].map(|name| (name, "made-up".into())));
     env.push(("KUBECONFIG", folder.join("kubeconfig").display().to_string()));
     let mut script = String::from("#!/bin/sh\n");
     for (name, value) in env {
