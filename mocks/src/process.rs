@@ -1,10 +1,12 @@
 //! Child processes that end with the test, and waiting for what they do.
 
+use std::collections::BTreeSet;
 use std::net::TcpListener;
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 pub use rustix::process::Signal;
 use rustix::process::{Pid, kill_process};
 use tempfile::NamedTempFile;
@@ -30,9 +32,12 @@ pub async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     eventually(what, async || holds().await.then_some(())).await;
 }
 
-/// A free loopback port, below the range from which the kernel serves outgoing connections.
+/// A free loopback port, below the range from which the kernel serves outgoing connections. None is
+/// given twice, since its first user may not have bound it yet.
 pub fn free_port() -> u16 {
-    let free = |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok();
+    static GIVEN: Mutex<BTreeSet<u16>> = Mutex::new(BTreeSet::new());
+    let free =
+        |port: &u16| GIVEN.lock().insert(*port) && TcpListener::bind(("127.0.0.1", *port)).is_ok();
     (0..1000).map(|_| fastrand::u16(12000..30000)).find(free).expect("a free port")
 }
 
