@@ -53,6 +53,11 @@ impl Stopwatch {
         }
     }
 
+    /// After a restart, the CPU time and the peak are those of the new process alone.
+    pub fn follow_new_process(&mut self) {
+        self.cpu_seconds = 0.0;
+    }
+
     pub fn stop(self, process: &Process) -> Figures {
         let (seconds, mut calls) = (self.started.elapsed().as_secs_f64(), self.tap.calls());
         calls.retain(|call| !["login", "imds"].contains(&call.api));

@@ -6,14 +6,18 @@ use std::time::{Duration, Instant};
 use cloud_mocks::aws::MockAws;
 use cloud_mocks::azure::MockAzure;
 use cloud_mocks::cloud::{Machine, MockCloud};
-use cloud_mocks::world::node_path;
+use cloud_mocks::world::{Exposed, node_path};
 use serde_json::json;
+use tokio::time::timeout;
 
 use crate::arena::Contender::{Go, Ours};
 use crate::arena::{Arena, BenchCloud, Contender, go_peer, many, patiently, realistic};
 use crate::figures::{Figures, Stopwatch};
 use crate::results::Row;
 use crate::services;
+
+/// A scale-up that has not ended by then is recorded as far as it has got.
+const SCALE_UP_LIMIT: Duration = Duration::from_secs(60);
 
 pub async fn scale_up(contender: Contender) {
     let arena = Arena::<MockAws>::new(contender).await;
@@ -26,13 +30,19 @@ pub async fn scale_up(contender: Contender) {
         pace.tick().await;
         world.register_initialised(&world.cloud.launch()).await;
     }
-    for service in &services {
-        let members = || world.cloud.balancer(&service.uid).unwrap().listeners[&80].members.len();
-        patiently(async || members() == present.len() + 100).await;
-    }
+    let is_complete = |service: &&Exposed| {
+        let balancer = world.cloud.balancer(&service.uid).unwrap();
+        balancer.listeners[&80].members.len() == present.len() + 100
+    };
+    let _ = timeout(SCALE_UP_LIMIT, patiently(async || services.iter().all(|it| is_complete(&it))))
+        .await;
     let figures = stopwatch.stop(&process);
     let row = contender.row("AWS: 100 Nodes join within 2 s, behind 50 Services");
     figures.record(row);
+    row.record(
+        "Load balancers with every Node",
+        services.iter().filter(is_complete).count() as f64,
+    );
     let mut writes = BTreeMap::<_, u32>::new();
     for call in &figures.calls {
         if call.operation.starts_with("Register") && call.status == 200 {

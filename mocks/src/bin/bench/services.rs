@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use cloud_mocks::azure::MockAzure;
 use cloud_mocks::cloud::{Machine, MockCloud};
 use cloud_mocks::harsh::Harshness;
+use cloud_mocks::process::Process;
 use cloud_mocks::world::{Exposed, node_path};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
@@ -12,6 +13,7 @@ use tokio::time::{sleep, timeout};
 use crate::arena::Contender::Ours;
 use crate::arena::{Arena, BenchCloud, Contender, patiently};
 use crate::figures::{Figures, Stopwatch};
+use crate::results::Row;
 
 /// A burst that has not ended by then is recorded as far as it has got.
 const BURST_LIMIT: Duration = Duration::from_secs(20 * 60);
@@ -52,11 +54,39 @@ async fn join_and_leave<C: BenchCloud>(
     [joined, followed(false).await]
 }
 
+/// Waits for the Services' addresses, and restarts a contender that crashes, with no delay. Go 1.25
+/// crashes when it cannot yet read a classic load balancer that it has just created.
+async fn record_until_addressed<C: BenchCloud>(
+    arena: &Arena<C>,
+    process: &mut Process,
+    mut stopwatch: Stopwatch,
+    services: &[Exposed],
+    row: Row<'_>,
+) -> Figures {
+    let mut restarts = 0.0;
+    let restart_after_crashes = patiently(async || {
+        if !process.is_running() {
+            *process = arena.start();
+            stopwatch.follow_new_process();
+            restarts += 1.0;
+        }
+        false
+    });
+    tokio::select! {
+        _ = timeout(BURST_LIMIT, arena.addressed(services)) => {}
+        () = restart_after_crashes => {}
+    }
+    let figures = stopwatch.stop(process);
+    figures.record(row);
+    row.record("Restarts after a crash", restarts);
+    figures
+}
+
 pub async fn burst<C: BenchCloud>(contender: Contender) {
     let title = format!("{}: 100 new Services at once, while a Node joins and leaves", C::NAME);
     let row = contender.row(&title);
     let arena = Arena::<C>::new(contender).await;
-    let (process, _, existing) = arena.settled(10).await;
+    let (mut process, _, existing) = arena.settled(10).await;
     // A machine boots for a while before it is a Node.
     let machine = arena.world.cloud.launch();
     arena.slow_down();
@@ -65,9 +95,7 @@ pub async fn burst<C: BenchCloud>(contender: Contender) {
     let stopwatch = Stopwatch::start(arena.world.cloud.tap(), Some(&process));
     let new = arena.create_services("new", 100).await;
     let burst = async {
-        let _ = timeout(BURST_LIMIT, arena.addressed(&new)).await;
-        let figures = stopwatch.stop(&process);
-        figures.record(row);
+        let figures = record_until_addressed(&arena, &mut process, stopwatch, &new, row).await;
         let services = arena.world.cluster.list("/api/v1/services").await;
         let served =
             services.iter().filter(|it| it["status"]["loadBalancer"]["ingress"].is_array());
@@ -129,7 +157,7 @@ pub async fn restart<C: BenchCloud>(contender: Contender) {
     arena.slow_down();
     sleep(Harshness::REAL_TIME.read_lag).await;
     let tap = arena.world.cloud.tap();
-    let (stopwatch, process) = (Stopwatch::start(tap, None), arena.start());
+    let (stopwatch, mut process) = (Stopwatch::start(tap, None), arena.start());
     arena.synced(&process, 100).await;
     let title = format!("{}: a restart on 100 Services", C::NAME);
     stopwatch.stop(&process).record(contender.row(&title));
@@ -137,9 +165,9 @@ pub async fn restart<C: BenchCloud>(contender: Contender) {
     // Until the rate limits have recovered.
     sleep(Duration::from_secs(10)).await;
     let stopwatch = Stopwatch::start(tap, Some(&process));
-    arena.addressed(&[arena.world.create("new", json!({})).await]).await;
+    let new = [arena.world.create("new", json!({})).await];
     let title = format!("{}: one new Service beside them", C::NAME);
-    stopwatch.stop(&process).record(contender.row(&title));
+    record_until_addressed(&arena, &mut process, stopwatch, &new, contender.row(&title)).await;
 }
 
 /// With the default read lag, so it takes six minutes.
